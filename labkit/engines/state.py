@@ -13,10 +13,15 @@ Engine = Literal["plain", "ddp", "fsdp1", "fsdp2", "dtensor"]
 
 @dataclass(frozen=True)
 class Span:
-    """Elements `start` to `stop` of the flattened whole tensor, which is how FSDP1 cuts."""
+    """Elements `start` to `stop` of the flattened whole tensor, which is how FSDP1 cuts.
+
+    Use `regions.take` and `regions.place`, which honour the two rare fields.
+    """
 
     start: int
     stop: int
+    order: tuple[int, ...] | None = None  # dimensions, slowest first, if not row-major (channels_last)
+    within: Box | None = None  # what was flattened, if not the whole (FSDP1 over tensor parallelism)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Part:
     region: Region
     partial: str | None = None
     term: int = 0
+    placements: tuple[str, ...] = ()  # of a DTensor, one for each mesh dimension
+    mesh: tuple[tuple[str, int], ...] = ()  # of a DTensor: each mesh dimension's name (or "") and size
 
 
 @dataclass(frozen=True)
@@ -60,3 +67,23 @@ class Held:
     compute_dtype: torch.dtype  # the lowest precision that the engine is set to compute or reduce it in
     unit: str | None = None  # module path of the FSDP unit that owns it; "" is the root
     aliases: tuple[str, ...] = ()  # its other names, when tied
+    ignored: bool = False  # a parameter inside a wrapper that does not manage it
+    offset: int | None = None  # where it starts in its unit's flat parameter (FSDP1)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The parameters that FSDP gathers and frees together, as one rank sees them. Plain data."""
+
+    path: str  # of its module in the unwrapped model; "" is the root
+    module: str  # that module's class
+    engine: Engine
+    strategy: str
+    gathered: bool  # whole weights are in memory now; never true where nothing is sharded
+    state: str  # the engine's name for the training state: "IDLE", "FORWARD", ...
+    shards: int  # how many ways it is cut
+    flat_numel: int  # over all shards, with padding
+    padding: int  # elements of this rank's shard that belong to no parameter
+    padding_bytes: int
+    gathered_bytes: int  # what the gathered copy takes on this rank now
+    names: tuple[str, ...] = ()  # of its parameters

@@ -1,0 +1,105 @@
+"""Reads the state of DDP, FSDP1, FSDP2 and DTensor on one rank: no communication, no copy, no change.
+
+Importing this package does not import torch; calling a reader does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from labkit.engines.state import Box, Engine, Held, Part, Region, Span, Unit
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = [
+    "Box",
+    "Engine",
+    "Held",
+    "Part",
+    "Region",
+    "Span",
+    "Unit",
+    "UnsupportedTorch",
+    "read_model",
+    "read_modules",
+    "read_optimizer_bytes",
+    "read_tensor",
+    "read_units",
+]
+
+_TESTED = "2.11 to 2.16"
+
+
+class UnsupportedTorch(RuntimeError):
+    """This release of torch keeps its state somewhere that labkit does not know."""
+
+
+@contextmanager
+def _private_names() -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise UnsupportedTorch(
+            f"labkit cannot read the sharding state of torch {torch.__version__}: {error}. It relies on "
+            f"private names of torch {_TESTED}; install one of those releases, or a newer labkit."
+        ) from error
+
+
+def _require_module(model: object) -> None:
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def read_model(model: torch.nn.Module) -> list[Held]:
+    """Every parameter, then every buffer, under the unwrapped model's names and in its order."""
+    _require_module(model)
+    with _private_names():
+        from labkit.engines.reader import read
+
+        return read(model)[0]
+
+
+def read_units(model: torch.nn.Module) -> list[Unit]:
+    """The FSDP units, parents before children."""
+    _require_module(model)
+    with _private_names():
+        from labkit.engines.reader import read
+
+        return read(model)[1]
+
+
+def read_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """What `named_modules(remove_duplicate=False)` gave before the model was wrapped."""
+    _require_module(model)
+    with _private_names():
+        from labkit.engines.tree import walk
+
+        return [(node.path, node.module) for node in walk(model)]
+
+
+def read_tensor(name: str, tensor: torch.Tensor) -> Held:
+    """A loose tensor or DTensor with its gradient. A plain tensor claims to be replicated."""
+    import torch
+
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name!r} should be a tensor, got {type(tensor).__name__}")
+    with _private_names():
+        from labkit.engines.dtensor import held
+
+        return held(name, "value", tensor)
+
+
+def read_optimizer_bytes(optimizer: torch.optim.Optimizer) -> int:
+    """The size of the optimizer's state on this rank."""
+    with _private_names():
+        from labkit.engines.dtensor import local_bytes
+
+        inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its share there
+        return local_bytes(inner.state)
