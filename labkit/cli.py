@@ -1,0 +1,113 @@
+"""The ``labkit`` command.
+
+A subcommand is one function in ``_COMMANDS`` that declares its flags and names its handler. Handlers import
+what they need when they are called, so that ``labkit --help`` loads neither torch nor Jupyter.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from labkit.course.errors import CELL_TIMEOUT, Stopped, UsageError
+
+_Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line ``argv`` and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an error's text must print in any locale
+    args = _parser().parse_args(argv)
+    try:
+        return args.handler(args)
+    except UsageError as error:
+        print(f"labkit {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as stop:
+        print(f"labkit {args.command}: interrupted", file=sys.stderr)
+        return Stopped.status_of(stop)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="labkit", description="Labs and instruments for the ways sharded PyTorch training breaks."
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for declare in _COMMANDS:
+        declare(commands)
+    return parser
+
+
+def _declare_run(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run the course, or the named notebooks, through papermill",
+        description="Run notebooks through papermill, each in a new kernel. The inputs are never changed.",
+        epilog="Exit status: 0 all passed, 1 a notebook failed, 2 wrong usage, 130 interrupted.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "notebooks",
+        nargs="*",
+        metavar="NOTEBOOK",
+        help="a file, a folder, or a lab's name or number such as 03 (default: the whole course)",
+    )
+    add("--world-size", type=int, metavar="N", help="number of ranks (default: the notebook's own)")
+    add("--device", metavar="D", help="cpu, cuda or auto (default: the notebook's own)")
+    add("--output-dir", type=Path, metavar="DIR", help="keep the executed notebooks in DIR")
+    add("--junit", type=Path, metavar="FILE", help="write a JUnit XML report to FILE")
+    add(
+        "--cell-timeout",
+        type=_seconds,
+        default=CELL_TIMEOUT,
+        metavar="SECONDS",
+        help="fail a cell that runs for longer; 0 for no limit (default: %(default)s)",
+    )
+    parser.set_defaults(handler=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from labkit.course.batch import run_notebooks
+
+    passed = run_notebooks(
+        args.notebooks,
+        _parameters(args.world_size, args.device),
+        output_dir=args.output_dir,
+        junit=args.junit,
+        cell_timeout=args.cell_timeout,
+    )
+    return 0 if passed else 1
+
+
+def _parameters(world_size: int | None, device: str | None) -> dict[str, object]:
+    """The notebook parameters that the user gave, refused here if ``launch`` would refuse them."""
+    parameters: dict[str, object] = {}
+    try:
+        if world_size is not None:
+            from labkit.ranks.options import check_world_size
+
+            check_world_size(world_size)
+            parameters["world_size"] = world_size
+        if device is not None:
+            from labkit.ranks.options import check_device
+
+            check_device(device)
+            parameters["device"] = device
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from None
+    return parameters
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a whole number of seconds, or 0 for no limit, not {text!r}")
+    return int(text)
+
+
+_COMMANDS = (_declare_run,)

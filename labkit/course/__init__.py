@@ -1,0 +1,1 @@
+"""The course: finding its notebooks, running them through papermill, and refreshing their outputs."""

@@ -1,0 +1,80 @@
+"""``labkit run``: check the request, run each notebook in turn, and report."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from labkit.course import catalog, files, report
+from labkit.course.errors import UsageError
+from labkit.course.runner import Failure, Result, execute
+
+
+def run_notebooks(
+    names: Sequence[str],
+    parameters: Mapping[str, object],
+    *,
+    output_dir: Path | None,
+    junit: Path | None,
+    cell_timeout: int,
+) -> bool:
+    """Run the notebooks that ``names`` mean, going on after a failure. True when all of them passed."""
+    with catalog.runnable_course() as course:
+        paths = catalog.select(names, course)
+        labels = [path.name if path.parent == course else str(path) for path in paths]
+        outputs = _prepare_outputs(paths, output_dir, junit)
+        results: list[Result] = []
+        try:
+            for path, label, output in zip(paths, labels, outputs, strict=True):
+                results.append(_run_one(path, label, output, parameters, cell_timeout))
+                print(report.describe(results[-1]), flush=True)
+        finally:
+            if junit is not None:
+                report.write_junit(results, labels[len(results) :], junit)
+    print(report.summarise(results))
+    return not any(result.failure for result in results)
+
+
+def _run_one(
+    path: Path, label: str, output: Path | None, parameters: Mapping[str, object], cell_timeout: int
+) -> Result:
+    try:
+        notebook = files.load(path)
+    except files.Unreadable as error:
+        return Result(label, failure=Failure("Unreadable", str(error)))
+    result = execute(notebook, name=label, cwd=path.parent, parameters=parameters, cell_timeout=cell_timeout)
+    if output is not None:
+        try:
+            files.save(notebook, output)
+        except OSError as error:
+            result.failure = result.failure or Failure("NotSaved", f"cannot write {output}: {error.strerror}")
+        else:
+            if result.failure or output.name != path.name:
+                result.notes.append(f"the executed copy is {output}")
+    return result
+
+
+def _prepare_outputs(paths: list[Path], output_dir: Path | None, junit: Path | None) -> Sequence[Path | None]:
+    """Where each executed copy goes. Anything that cannot be written is refused now, not after the run."""
+    if junit is not None:
+        if junit.is_dir() or junit == output_dir:
+            raise UsageError(f"--junit {junit} is a folder. Name a file, such as {junit / 'notebooks.xml'}.")
+        if junit.suffix == ".ipynb" or files.is_one_of(junit, paths):
+            raise UsageError(
+                f"--junit {junit} is a notebook. Name a file for the report, such as report.xml."
+            )
+        _make_writable(junit.parent, "--junit")
+    if output_dir is None:
+        return [None] * len(paths)
+    _make_writable(output_dir, "--output-dir")
+    return files.output_paths(paths, output_dir)
+
+
+def _make_writable(folder: Path, flag: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise UsageError(f"cannot write in {folder} ({reason}). Give {flag} another place.") from None

@@ -1,0 +1,22 @@
+"""The ways in which a command ends early. Cheap to import, since the command line needs it at once."""
+
+import signal
+
+CELL_TIMEOUT = 600  # seconds
+
+
+class UsageError(Exception):
+    """The command was given something that it cannot use. The text says what to change."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal asked the command to stop, and its kernel is gone."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
+    @staticmethod
+    def status_of(stop: KeyboardInterrupt) -> int:
+        """The exit status that shells expect after that signal."""
+        return 128 + (stop.signum if isinstance(stop, Stopped) else signal.SIGINT)
