@@ -1,0 +1,24 @@
+# Binder reads only this folder and runs pip from it, so labkit itself is installed by postBuild.
+# Otherwise this is ../environment.yml; tests/test_setup.py holds the two together.
+name: labkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch-cpu>=2.11,<2.17
+  - cloudpickle>=3.0
+  - ipykernel>=6.29
+  - ipython>=7.34
+  - ipywidgets>=8.1
+  - jupyter_client>=8.0
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.9
+  - nbclient>=0.10
+  - nbformat>=5.10
+  - numpy>=1.26
+  - papermill>=2.6
+  - psutil>=5.9
+  - pip
+  - pip:
+      - flowtorch>=0.8,<0.9

@@ -1,0 +1,148 @@
+"""``labkit run`` from outside, with real kernels. One run over many notebooks serves most of the tests."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import nbformat
+import psutil
+import pytest
+
+RUN = [sys.executable, "-m", "labkit", "run"]
+
+WHERE_AM_I = """
+import ipykernel, json, os, sys
+link = ipykernel.get_connection_info(unpack=True)
+print(json.dumps([sys.prefix, os.getcwd(), link["transport"], link["ip"], world_size, device]))
+"""
+START_CHILD = """
+import os, pathlib, subprocess, sys, time
+child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"], start_new_session={alone})
+pathlib.Path("pids.partial").write_text(f"{{os.getpid()}} {{child.pid}}")
+os.rename("pids.partial", "pids")
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def all_ended(pid_file):
+    def ended(pid):
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(ended(int(pid)) for pid in pid_file.read_text().split())
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, write_notebook):
+    root = tmp_path_factory.mktemp("run")
+    decoy = root / "jupyter/kernels/python3/kernel.json"
+    decoy.parent.mkdir(parents=True)
+    decoy.write_text(json.dumps({"argv": ["false"], "display_name": "another", "language": "python"}))
+    expected_error = nbformat.v4.new_code_cell("1 / 0", metadata={"tags": ["raises-exception"]})
+    inputs = [
+        write_notebook(
+            root / "raises.ipynb",
+            nbformat.v4.new_markdown_cell("# Title"),
+            r"raise ValueError('\x1b[31mred\x1b[0m \x00 <b> ]]>\nmore')",
+            "open('went-on', 'w')",
+            parameters="world_size = 2",
+        ),
+        write_notebook(root / "dead/dies.ipynb", START_CHILD.format(alone=False), "os._exit(1)"),
+        write_notebook(root / "magic.ipynb", "%no_such_magic"),
+        write_notebook(root / "Zoë's {labs}/lab é.ipynb", WHERE_AM_I, parameters="world_size = 2"),
+        write_notebook(root / "lab é.ipynb", expected_error, "print(world_size)"),
+        root / "broken.ipynb",
+    ]
+    inputs[-1].write_text("{")
+    inputs[3].write_bytes(b"\xef\xbb\xbf" + inputs[3].read_bytes().replace(b"\n", b"\r\n"))
+    before = {path: path.read_bytes() for path in inputs}
+    flags = ["--world-size", "3", "--device", "cpu", "--output-dir", ".", "--junit", "reports/run.xml"]
+    done = subprocess.run(
+        [*RUN, *(str(path.relative_to(root)) for path in inputs), *flags],
+        cwd=root,
+        env={**os.environ, "JUPYTER_PATH": str(root / "jupyter")},
+        capture_output=True,
+        text=True,
+    )
+    return SimpleNamespace(root=root, before=before, status=done.returncode, out=done.stdout, err=done.stderr)
+
+
+def test_the_run_goes_on_and_names_each_failing_cell(run):
+    assert (run.status, run.err) == (1, "")
+    assert "raises.ipynb  cell 3: ValueError: red \\x00 <b>" in run.out
+    assert "dies.ipynb  cell 2: DeadKernel" in run.out
+    assert "magic.ipynb  cell 1: CellError: UsageError: Line magic function `%no_such_magic`" in run.out
+    assert "broken.ipynb  Unreadable" in run.out
+    assert run.out.endswith("notebooks: 2 passed, 4 failed\n")
+    assert not (run.root / "went-on").exists()
+
+
+def test_the_kernel_is_this_environment_in_the_notebooks_folder(run):
+    executed = nbformat.read(run.root / "lab é.executed.ipynb", as_version=4)
+    nbformat.validate(executed)
+    prefix, cwd, transport, ip, *parameters = json.loads(executed.cells[-1].outputs[0].text)
+    assert prefix == sys.prefix
+    assert os.path.samefile(cwd, run.root / "Zoë's {labs}")
+    assert transport == "ipc" or ip == "127.0.0.1"
+    assert parameters == [3, "cpu"]
+
+
+def test_a_notebook_without_a_parameters_cell_gets_them_with_a_note(run):
+    executed = nbformat.read(run.root / "lab é.executed-2.ipynb", as_version=4)
+    assert executed.cells[-1].outputs[0].text == "3\n"
+    assert "no cell is tagged 'parameters'" in run.out
+
+
+def test_inputs_are_unchanged_with_the_output_folder_on_top_of_them(run):
+    assert {path: path.read_bytes() for path in run.before} == run.before
+
+
+def test_junit_is_valid_whatever_the_error_says(run):
+    suite = ElementTree.parse(run.root / "reports/run.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures"), suite.get("errors")) == ("6", "4", "0")
+    failure = suite.find("testcase[@name='raises.ipynb']/failure")
+    assert failure.get("message") == "cell 3: ValueError: red \\x00 <b> ]]>"
+    assert "more" in failure.text
+
+
+def test_a_dead_kernel_leaves_no_child(run):
+    wait_until(lambda: all_ended(run.root / "dead/pids"))
+
+
+def test_a_cell_that_never_ends_times_out(tmp_path, write_notebook):
+    path = write_notebook(tmp_path / "slow.ipynb", "while True: pass")
+    done = subprocess.run([*RUN, path, "--cell-timeout", "1"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "cell 1: CellTimeout: still running after 1 s" in done.stdout
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_run_and_leaves_no_process(tmp_path, write_notebook, signum):
+    write_notebook(tmp_path / "1.ipynb", START_CHILD.format(alone=True) + "time.sleep(120)")
+    write_notebook(tmp_path / "2.ipynb", "open('went-on', 'w')")
+    # A test run in the background inherits an ignored SIGINT, which the command would respect.
+    start = "import signal as s, labkit.cli as c; s.signal(s.SIGINT, s.default_int_handler); exit(c.main())"
+    command = [sys.executable, "-c", start, "run", ".", "--junit", "run.xml"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until((tmp_path / "pids").exists)
+        finally:
+            process.send_signal(signum)
+        assert process.communicate(timeout=60)[1] == "labkit run: interrupted\n"
+    assert process.returncode == 128 + signum
+    wait_until(lambda: all_ended(tmp_path / "pids"))
+    assert not (tmp_path / "went-on").exists()
+    assert ElementTree.parse(tmp_path / "run.xml").find("testsuite").get("errors") == "2"

@@ -1,0 +1,106 @@
+"""The notebooks are read on GitHub as they are committed. ``make notebooks`` refreshes their outputs."""
+
+import ast
+import json
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import nbformat
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PATHS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+LOCAL_PATH = re.compile(
+    r"(?:site|dist)-packages|ipykernel_\d+|(?<![\w.])/(?:home|Users|root|tmp|work|opt|usr|mnt|private|var)/"
+    rf"|\b[A-Z]:\\Users|(?<![\w.]){re.escape(str(ROOT))}/"
+)
+LINK = re.compile(r"\]\(<?([^)\s>]+)|(?:href|src)=[\"']([^\"']+)|^\[[^\]^]+\]: +(\S+)", re.MULTILINE)
+CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+
+
+@pytest.fixture(params=PATHS, ids=lambda path: path.stem)
+def path(request):
+    return request.param
+
+
+@pytest.fixture
+def notebook(path):
+    return nbformat.read(path, as_version=4)
+
+
+def cells(notebook, kind):
+    return [cell for cell in notebook.cells if cell.cell_type == kind]
+
+
+def outputs(notebook):
+    return [output for cell in cells(notebook, "code") for output in cell.outputs]
+
+
+def texts(notebook):
+    """Everything in the notebook but the pictures, whose base64 can spell anything."""
+    yield json.dumps(notebook.metadata)
+    yield from (cell.source for cell in notebook.cells)
+    for output in outputs(notebook):
+        yield output.get("text", "")
+        yield from (str(value) for kind, value in output.get("data", {}).items() if kind != "image/png")
+
+
+def anchors(notebook):
+    """The ids that Jupyter gives to headings, and those written in HTML."""
+    prose = "\n".join(cell.source for cell in cells(notebook, "markdown"))
+    headings = re.findall(r"^#+ +(.+?) *$", prose, re.MULTILINE)
+    written = re.findall(r"(?:id|name)=[\"']([^\"']+)", prose)
+    return {re.sub(r"[`*]", "", heading).replace(" ", "-") for heading in headings} | set(written)
+
+
+def test_there_is_a_course():
+    assert ROOT / "notebooks/00_start_here.ipynb" in PATHS
+
+
+def test_it_is_valid_and_small(path, notebook):
+    nbformat.validate(notebook)
+    assert path.stat().st_size < 1_000_000
+
+
+def test_one_parameters_cell_sets_world_size_and_device(notebook):
+    (cell,) = [cell for cell in cells(notebook, "code") if "parameters" in cell.metadata.get("tags", [])]
+    names = [node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Name)]
+    assert {"world_size", "device"} <= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+
+
+def test_it_was_executed_in_order(notebook):
+    counts = [cell.execution_count for cell in cells(notebook, "code") if cell.source.strip()]
+    assert counts == list(range(1, len(counts) + 1)), "run `make notebooks`"
+
+
+def test_it_has_a_picture_and_no_error(notebook):
+    assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
+    assert [output.ename for output in outputs(notebook) if output.output_type == "error"] == []
+
+
+def test_it_keeps_no_widget_state_and_no_trace_of_the_run(path, notebook):
+    assert "application/vnd.jupyter.widget" not in path.read_text(encoding="utf-8")
+    assert not {"widgets", "papermill"} & set(notebook.metadata)
+    assert notebook.metadata.kernelspec.name == "python3"
+    for cell in notebook.cells:
+        assert not {"papermill", "execution"} & set(cell.metadata)
+        assert "injected-parameters" not in cell.metadata.get("tags", [])
+
+
+def test_it_names_no_local_path(notebook):
+    lines = [line for text in texts(notebook) for line in re.sub(r"base64,\S+", "", text).splitlines()]
+    assert [line for line in lines if LOCAL_PATH.search(line)] == []
+
+
+def test_relative_links_resolve(path, notebook):
+    prose = "\n".join(CODE.sub("", cell.source) for cell in cells(notebook, "markdown"))
+    for link in ("".join(groups) for groups in LINK.findall(prose)):
+        url = urlsplit(link)
+        if url.scheme or url.netloc:
+            continue
+        target = path.parent / unquote(url.path) if url.path else path
+        assert target.exists(), link
+        if url.fragment and target.suffix == ".ipynb":
+            assert unquote(url.fragment) in anchors(nbformat.read(target, as_version=4)), link

@@ -1,0 +1,61 @@
+import json
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from labkit.course import files
+
+CELL = {"cell_type": "code", "source": ["x = 'é'\r\n", "x"], "metadata": {}, "outputs": []}
+SAVED = {"nbformat": 4, "nbformat_minor": 2, "metadata": {"kernelspec": {"name": "mine"}}, "cells": [CELL]}
+VERSION_3 = {
+    "nbformat": 3,
+    "nbformat_minor": 0,
+    "metadata": {},
+    "worksheets": [
+        {"cells": [{"cell_type": "code", "input": "x = 'é'\nx", "language": "python", "outputs": []}]}
+    ],
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("document", [SAVED, VERSION_3, {**SAVED, "cells": [{**CELL, "id": "a"}] * 2}])
+def test_notebooks_load_as_people_save_them(tmp_path, document, encoding):
+    path = tmp_path / "saved.ipynb"
+    path.write_text(json.dumps(document, indent=1, ensure_ascii=False), encoding=encoding, newline="\r\n")
+    notebook = files.load(path)
+    assert {cell.source for cell in notebook.cells} == {"x = 'é'\nx"}
+    assert len({cell.id for cell in notebook.cells}) == len(notebook.cells)
+    assert notebook.metadata.kernelspec.name == "python3"
+    nbformat.validate(notebook)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "line 1"),
+        (b"{\n<<<<<<< HEAD\n", "line 2"),
+        ('{"a": "é"}'.encode("cp1252"), "not UTF-8"),
+        (b"[]", "not a valid notebook"),
+        (b"{}", "not a valid notebook"),
+        (b'{"cells": [{"cell_type": "code"}]}', "not a valid notebook"),
+        (b'{"cells": [], "metadata": {"kernelspec": {"language": "R"}}}', "written in R"),
+    ],
+)
+def test_other_files_are_refused_with_the_reason(tmp_path, content, reason):
+    path = tmp_path / "other.ipynb"
+    path.write_bytes(content)
+    with pytest.raises(files.Unreadable, match=reason):
+        files.load(path)
+
+
+def test_only_an_earlier_executed_copy_is_replaced(tmp_path, write_notebook):
+    executed = json.dumps({"metadata": {"papermill": {"start_time": "then"}}})
+    for name in ("earlier", "input"):
+        (tmp_path / f"{name}.ipynb").write_text(executed)
+    write_notebook(tmp_path / "work.ipynb", "my_answer = 1")
+    (tmp_path / "link.ipynb").symlink_to(tmp_path / "input.ipynb")
+    names = ["earlier", "work", "link", "new", "NEW"]
+    inputs = [tmp_path / "input.ipynb", *(write_notebook(Path(tmp_path, "in", f"{n}.ipynb")) for n in names)]
+    stems = [path.stem for path in files.output_paths(inputs, tmp_path)]
+    assert stems == ["input.executed", "earlier", "work.executed", "link.executed", "new", "NEW.executed"]
