@@ -23,6 +23,8 @@ __all__ = [
     "Span",
     "Unit",
     "UnsupportedTorch",
+    "class_name",
+    "read_bytes",
     "read_model",
     "read_modules",
     "read_optimizer_bytes",
@@ -57,31 +59,31 @@ def _require_module(model: object) -> None:
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
 
 
-def read_model(model: torch.nn.Module) -> list[Held]:
+def read_model(model: torch.nn.Module, prefix: str = "") -> list[Held]:
     """Every parameter, then every buffer, under the unwrapped model's names and in its order."""
     _require_module(model)
     with _private_names():
         from labkit.engines.reader import read
 
-        return read(model)[0]
+        return read(model, prefix)[0]
 
 
-def read_units(model: torch.nn.Module) -> list[Unit]:
+def read_units(model: torch.nn.Module, prefix: str = "") -> list[Unit]:
     """The FSDP units, parents before children."""
     _require_module(model)
     with _private_names():
         from labkit.engines.reader import read
 
-        return read(model)[1]
+        return read(model, prefix)[1]
 
 
-def read_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+def read_modules(model: torch.nn.Module, prefix: str = "") -> list[tuple[str, torch.nn.Module]]:
     """What `named_modules(remove_duplicate=False)` gave before the model was wrapped."""
     _require_module(model)
     with _private_names():
         from labkit.engines.tree import walk
 
-        return [(node.path, node.module) for node in walk(model)]
+        return [(node.path, node.module) for node in walk(model, prefix)]
 
 
 def read_tensor(name: str, tensor: torch.Tensor) -> Held:
@@ -94,6 +96,22 @@ def read_tensor(name: str, tensor: torch.Tensor) -> Held:
         from labkit.engines.dtensor import held
 
         return held(name, "value", tensor)
+
+
+def class_name(module: torch.nn.Module) -> str:
+    """The name of the module's class before `fully_shard` gave it a new one."""
+    with _private_names():
+        from labkit.engines import tree
+
+        return tree.class_name(module)
+
+
+def read_bytes(tensor: torch.Tensor) -> int:
+    """The size of the tensor's elements on this rank."""
+    with _private_names():
+        from labkit.engines.dtensor import local_bytes
+
+        return local_bytes(tensor)
 
 
 def read_optimizer_bytes(optimizer: torch.optim.Optimizer) -> int:

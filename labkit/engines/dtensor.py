@@ -68,6 +68,8 @@ def lowest(*dtypes: torch.dtype | None) -> torch.dtype:
 def local_bytes(value: object) -> int:
     """The size on this rank of all tensors in nested dicts and lists."""
     if isinstance(value, torch.Tensor):
+        if value.is_sparse:
+            return local_bytes([value._indices(), value._values()])
         return _local(value).numel() * value.element_size()
     if isinstance(value, Mapping):
         value = list(value.values())

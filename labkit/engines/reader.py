@@ -12,16 +12,16 @@ import torch
 from labkit.engines import ddp, dtensor, fsdp1, fsdp2
 from labkit.engines.claims import Claim, Reading
 from labkit.engines.state import Held, Unit
-from labkit.engines.tree import Node, walk
+from labkit.engines.tree import Node, class_name, walk
 
 _SHARDERS: tuple[Any, ...] = (fsdp1, fsdp2)
 
 _Entry = tuple[str, Claim | torch.Tensor]
 
 
-def read(model: torch.nn.Module) -> tuple[list[Held], list[Unit]]:
+def read(model: torch.nn.Module, prefix: str) -> tuple[list[Held], list[Unit]]:
     """The model's parameters and buffers, and its units."""
-    nodes = list(walk(model))
+    nodes = list(walk(model, prefix))
     inner = list(_readings(nodes))
     outer = [(nodes[0], reading) for reading in _enclosing(nodes[0])]
     owners = _Owners([*outer, *inner])
@@ -123,5 +123,4 @@ def _unsharded(held: Held, replicas: list[ddp.Replicas], units: list[tuple[Node,
 
 
 def _named(node: Node, reading: Reading, names: list[str]) -> Unit:
-    kind = next(kind for kind in type(node.module).__mro__ if not issubclass(kind, fsdp2.OWNER))
-    return replace(reading.unit, path=node.path, module=kind.__name__, names=tuple(names))
+    return replace(reading.unit, path=node.path, module=class_name(node.module), names=tuple(names))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 _INNER = (
     (FullyShardedDataParallel, "_fsdp_wrapped_module"),
@@ -34,6 +34,11 @@ class Node:
     def covers(self, name: str) -> bool:
         """Whether the parameter of that dotted name lies in or below this module."""
         return name.startswith(self.name(""))
+
+
+def class_name(module: nn.Module) -> str:
+    """The name of the module's class before `fully_shard` gave it a new one."""
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)).__name__
 
 
 def walk(module: nn.Module, path: str = "") -> Iterator[Node]:

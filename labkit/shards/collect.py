@@ -1,0 +1,153 @@
+"""Describes this rank's state in plain data and joins it to the other ranks'."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from labkit import engines
+from labkit.shards.data import Memory, Piece, Unit
+from labkit.shards.result import ShardMap
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class _Report:
+    pieces: list[Piece]
+    units: list[engines.Unit]
+    modules: dict[str, str]
+    memory: Memory
+
+
+def shard_map(
+    model: torch.nn.Module | torch.Tensor | Mapping[str, Any],
+    optimizer: torch.optim.Optimizer | None = None,
+) -> ShardMap:
+    """Which rank holds which part of each parameter and buffer, and which units are gathered.
+
+    Call it on every rank; each gets the map of all of them. `model` may also be a tensor or DTensor, or a
+    dict of tensors and models, such as a state dict. With `optimizer`, its state is counted too. No weight
+    is copied and nothing changes, so it can be called inside a forward or after a failed backward.
+    """
+    from labkit.ranks.exchange import exchange
+
+    reports: list[_Report] = exchange(_report(model, optimizer), what="shard_map")
+    order: dict[str, list[Piece]] = {}
+    for report in reports:
+        for piece in report.pieces:
+            order.setdefault(piece.name, []).append(piece)
+    return ShardMap(
+        pieces=[piece for pieces in order.values() for piece in pieces],
+        units=_join_units(reports, order),
+        memory=[report.memory for report in reports],
+        modules={path: kind for report in reports for path, kind in report.modules.items()},
+        has_optimizer=optimizer is not None,
+    )
+
+
+def _report(subject: object, optimizer: torch.optim.Optimizer | None) -> _Report:
+    import torch
+    import torch.distributed as dist
+
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"shard_map's optimizer should be a torch optimizer, got {type(optimizer).__name__}")
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    pieces: list[Piece] = []
+    units: list[engines.Unit] = []
+    modules: dict[str, str] = {}
+    for prefix, item in _items(subject, ""):
+        if isinstance(item, torch.Tensor):
+            pieces.append(_piece(engines.read_tensor(prefix or "tensor", item), rank, None))
+            continue
+        found = {unit.path: unit for unit in engines.read_units(item, prefix)}
+        units += found.values()
+        for held in engines.read_model(item, prefix):
+            pieces.append(_piece(held, rank, None if held.unit is None else found[held.unit]))
+        modules |= {path: engines.class_name(module) for path, module in engines.read_modules(item, prefix)}
+    memory = Memory(
+        rank=rank,
+        parameters=sum(piece.nbytes for piece in pieces if piece.what != "buffer")
+        + sum(unit.padding_bytes for unit in units),
+        gradients=sum(piece.grad_nbytes or 0 for piece in pieces),
+        optimizer=0 if optimizer is None else engines.read_optimizer_bytes(optimizer),
+        buffers=sum(piece.nbytes for piece in pieces if piece.what == "buffer"),
+        gathered=sum(unit.gathered_bytes for unit in units),
+    )
+    return _Report(pieces, units, modules, memory)
+
+
+def _items(subject: object, name: str) -> list[tuple[str, torch.Tensor | torch.nn.Module]]:
+    import torch
+
+    if isinstance(subject, torch.Tensor | torch.nn.Module):
+        return [(name, subject)]
+    if isinstance(subject, Mapping):
+        lead = f"{name}." if name else ""
+        return [item for key, value in subject.items() for item in _items(value, f"{lead}{key}")]
+    raise TypeError(
+        f"shard_map takes a model, a tensor or a dict of them, but {repr(name) if name else 'its argument'} "
+        f"is of type {type(subject).__name__}."
+        + (" Name several with a dict: {'x': x, 'y': y}." if isinstance(subject, list | tuple) else "")
+    )
+
+
+def _piece(held: engines.Held, rank: int, unit: engines.Unit | None) -> Piece:
+    value = held.value
+    uncut = unit is not None and unit.shards == 1 and value.local.numel() == math.prod(held.shape)
+    return Piece(
+        name=held.name,
+        rank=rank,
+        unit=held.unit,
+        shape=held.shape,
+        numel=value.local.numel(),
+        local_shape=held.shape if uncut else tuple(value.local.shape),
+        what=held.what,
+        engine=held.engine,
+        dtype=str(value.local.dtype).removeprefix("torch."),
+        device=str(value.local.device),
+        nbytes=engines.read_bytes(value.local),
+        grad_nbytes=None if held.grad is None else engines.read_bytes(held.grad.local),
+        requires_grad=held.requires_grad,
+        gathered=unit is not None and unit.gathered,
+        ignored=held.ignored,
+        aliases=held.aliases,
+        placements=value.placements,
+        partial=value.partial,
+        offset=held.offset,
+        _region=value.region,
+        _term=value.term,
+        _mesh=value.mesh,
+    )
+
+
+def _join_units(reports: list[_Report], pieces: dict[str, list[Piece]]) -> list[Unit]:
+    views: dict[str, dict[int, engines.Unit]] = {}
+    for rank, report in enumerate(reports):
+        for unit in report.units:
+            views.setdefault(unit.path, {})[rank] = unit
+    joined = []
+    for path, by_rank in views.items():
+        first = next(iter(by_rank.values()))
+        names = tuple(dict.fromkeys(name for unit in by_rank.values() for name in unit.names))
+        gathered_on = tuple(rank for rank, unit in by_rank.items() if unit.gathered)
+        joined.append(
+            Unit(
+                name=path,
+                module=first.module,
+                engine=first.engine,
+                strategy=first.strategy,
+                parameters=names,
+                numel=sum(math.prod(pieces[name][0].shape) for name in names),
+                flat_numel=first.flat_numel,
+                shards=first.shards,
+                padding=tuple(by_rank[r].padding if r in by_rank else 0 for r in range(len(reports))),
+                gathered=bool(gathered_on),
+                gathered_on=gathered_on,
+                state="/".join(dict.fromkeys(unit.state for unit in by_rank.values())),
+            )
+        )
+    return joined

@@ -1,0 +1,89 @@
+"""FSDP1's flat parameters: the tensors end to end with their padding, and the ranks' cuts beneath."""
+
+from __future__ import annotations
+
+from matplotlib.figure import Figure
+
+from labkit import style
+from labkit.engines import Span
+from labkit.shards import words
+from labkit.shards.data import Piece, Unit
+from labkit.shards.scope import Scope
+from labkit.shards.views.sheet import BOLD, EDGE, MARGIN, PANEL, RIGHT, SMALL, Fill, Sheet
+
+_MAX_UNITS = 8
+_TENSOR = Fill(PANEL, style.INK, 0.8)
+_PADDING = Fill(style.PAPER, EDGE, 0.6, "xxxx")
+
+
+def draw(scope: Scope) -> Figure:
+    units = [unit for unit in scope.units.values() if unit.engine == "fsdp1" and unit.parameters]
+    if not units:
+        raise ValueError("the flat view needs an FSDP1 unit, and there is none here; try view='pieces'")
+    remarks = ["Numbers are offsets into the flat parameter."]
+    if len(units) > _MAX_UNITS:
+        remarks.append(
+            f"The first {_MAX_UNITS} of {len(units)} units; plot(name, view='flat') opens another."
+        )
+    sheet = Sheet(_finding(units, scope), remarks)
+    for unit in units[:_MAX_UNITS]:
+        _unit(sheet, unit, [scope.everything[name] for name in unit.parameters], scope.world_size)
+    sheet.legend([(_TENSOR, "a parameter"), (_PADDING, "padding"), (Fill(style.MUTED), "a rank's shard")])
+    return sheet.figure()
+
+
+def _finding(units: list[Unit], scope: Scope) -> str:
+    shards = max(unit.shards for unit in units)
+    if shards == 1:
+        return "Each unit is one flat parameter, which every rank holds whole"
+    names = [name for unit in units for name in unit.parameters]
+    cut = sum(len({p._region for p in scope.everything[name] if p.numel}) > 1 for name in names)
+    tensors = style.count(len(names), "tensor")
+    return f"Each unit is one flat parameter in {shards} equal shards, which split {cut} of {tensors}"
+
+
+def _unit(sheet: Sheet, unit: Unit, tensors: list[list[Piece]], world_size: int) -> None:
+    scale, top = (RIGHT - MARGIN) / max(unit.flat_numel, 1), sheet.y + 0.24
+    width = sheet.text(MARGIN, sheet.y + 0.11, f"unit {words.unit_name(unit.name)}", BOLD, room=4)
+    detail = f"{unit.flat_numel:,} elements · {unit.strategy} · {words.status(unit, world_size)}"
+    sheet.text(MARGIN + width + 0.14, sheet.y + 0.11, detail, SMALL, style.MUTED, room=RIGHT - width - 0.4)
+    sheet.box(MARGIN, top, RIGHT - MARGIN, 0.28, _PADDING, layer=0)
+    size = max(unit.flat_numel // unit.shards, 1)
+    holders: dict[int, set[int]] = {}
+    for pieces in tensors:
+        spans = {piece.rank: piece._region for piece in pieces if isinstance(piece._region, Span)}
+        offset, length = pieces[0].offset or 0, max(span.stop for span in spans.values())
+        sheet.box(MARGIN + offset * scale, top, length * scale, 0.28, _TENSOR)
+        steps = pieces[0].name.removeprefix(f"{unit.name}.").split(".")
+        choices = [".".join(steps[first:]) for first in range(len(steps))]
+        sheet.label(
+            MARGIN + (offset + length / 2) * scale,
+            top + 0.14,
+            choices,
+            length * scale - 0.05,
+            SMALL,
+            style.INK,
+        )
+        for rank, span in spans.items():
+            if span.stop > span.start:
+                holders.setdefault((offset + span.start) // size, set()).add(rank)
+    _shards(sheet, unit, holders, top + 0.31)
+    sheet.y = top + 0.8
+
+
+def _shards(sheet: Sheet, unit: Unit, holders: dict[int, set[int]], top: float) -> None:
+    width = (RIGHT - MARGIN) / unit.shards
+    numbered = SMALL.width(f"{unit.flat_numel:,}") + 0.1 < width
+    for shard in range(unit.shards):
+        x, ranks = MARGIN + shard * width, holders.get(shard)
+        colour = style.rank_colour(min(ranks)) if ranks else style.FAINT
+        choices = [style.ranks_label(ranks), style.spans(ranks)] if ranks else ["only padding"]
+        sheet.box(x, top, width, 0.22, Fill(colour))
+        sheet.label(x + width / 2, top + 0.11, choices, width - 0.05, BOLD, style.ink_on(colour))
+        if shard:
+            sheet.line((x, top - 0.36), (x, top - 0.26), colour=style.BAD, width=1.4)
+            sheet.line((x, top - 0.08), (x, top + 0.26), colour=style.BAD, width=1.4)
+        if numbered or not shard:
+            sheet.text(
+                x + 0.03, top + 0.32, f"{shard * unit.flat_numel // unit.shards:,}", SMALL, style.MUTED
+            )

@@ -1,0 +1,194 @@
+"""One tensor as a grid, coloured by owner: a panel for each copy (=) and for each term of a Partial (+)."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from itertools import groupby
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from labkit import style
+from labkit.engines import regions
+from labkit.shards import words
+from labkit.shards.data import Piece
+from labkit.shards.scope import Scope
+from labkit.shards.views.sheet import BOLD, CODE, MARGIN, RIGHT, SMALL, TITLE, Fill, Sheet, tint
+
+_SAMPLES = 256  # along each side
+_GAP = 0.4
+
+
+def draw(scope: Scope) -> Figure:
+    if len(scope.tensors) != 1:
+        names = words.some(map(repr, scope.tensors), 4) or "none here"
+        raise ValueError(f"the grid view is of one tensor: give plot its name ({names})")
+    (pieces,) = scope.tensors.values()
+    panels = _panels(pieces)
+    sheet = Sheet(_finding(pieces, panels), [_facts(pieces[0]), *words.remarks(scope)])
+    across = min(len(panels), 4 if len(panels) <= 8 else 8) or 1
+    room = (RIGHT - MARGIN - _GAP * (across - 1)) / across
+    for first in range(0, len(panels), across):
+        height = 0.0
+        for number, panel in enumerate(panels[first : first + across], first):
+            x = MARGIN + (number - first) * (room + _GAP)
+            width, height = _panel(sheet, panel, x, room, 2.8 if len(panels) <= across else 1.2)
+            if number + 1 < len(panels):
+                sign = "=" if panels[number + 1][0]._term == panel[0]._term else _sign(panel[0])
+                if number + 1 < first + across:
+                    sheet.text(
+                        x + (room + width) / 2 + (room - width + _GAP) / 2,
+                        sheet.y + height / 2,
+                        sign,
+                        TITLE,
+                        align="center",
+                    )
+        sheet.y += height + 0.14
+    _key(sheet, pieces)
+    return sheet.figure()
+
+
+def _panels(pieces: list[Piece]) -> list[list[Piece]]:
+    """The pieces in sets that each cover the tensor once."""
+    seen: Counter[object] = Counter()
+    panels: dict[tuple[int, int, tuple[int, ...]], list[Piece]] = {}
+    for piece in pieces:
+        if regions.numel(piece._region):
+            key = (piece._term, piece._region, piece.shape)
+            panels.setdefault((piece._term, seen[key], piece.shape), []).append(piece)
+            seen[key] += 1
+    return [panels[key] for key in sorted(panels)]
+
+
+def _sign(piece: Piece) -> str:
+    return "+" if piece.partial in ("sum", "avg") else ","
+
+
+def _finding(pieces: list[Piece], panels: list[list[Piece]]) -> str:
+    name, terms = pieces[0].name, len({piece._term for piece in pieces})
+    if not panels:
+        return f"{name} has no elements"
+    if len({piece.shape for piece in pieces}) > 1:
+        return f"{name} has different shapes on different ranks"
+    if terms > 1:
+        return (
+            f"{name} is Partial: no rank has its values, which are the {pieces[0].partial} of {terms} terms"
+        )
+    if len(panels[0]) > 1:
+        copies = f", and there are {len(panels)} copies of each" if len(panels) > 1 else ""
+        return f"{name} is cut into {len(panels[0])} pieces{copies}"
+    if len(panels) == 1:
+        return f"{name} lies whole on rank {panels[0][0].rank}"
+    if len(panels) < len(pieces):
+        return f"{name} lies whole on {style.ranks_label(panel[0].rank for panel in panels)}"
+    return f"{name} is replicated: each of {len(panels)} ranks has a whole copy"
+
+
+def _axes(shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """The dimensions that run down and across."""
+    long = [dim for dim, size in enumerate(shape) if size > 1]
+    return (long[:1], long[1:]) if len(long) > 1 else ([], long)
+
+
+def _facts(piece: Piece) -> str:
+    facts = [f"{words.dims(piece.shape)} {piece.dtype}"]
+    if piece.placements:
+        facts.append(f"{', '.join(piece.placements)} on a mesh of {words.mesh(piece)}")
+    if piece.unit is not None:
+        now = ", gathered now" if piece.gathered else ""
+        facts.append(f"{words.ENGINES[piece.engine]} unit {words.unit_name(piece.unit)}{now}")
+    if piece.offset is not None:
+        facts.append(f"from element {piece.offset:,} of the flat parameter")
+    if piece.aliases:
+        facts.append(f"tied to {words.some(piece.aliases)}")
+    facts += [tag for tag in words.tags(piece) if tag in ("buffer", "frozen")]
+    down, across = _axes(piece.shape)
+    if down and len(piece.shape) > 2:
+        facts.append(f"dimension {down[0]} runs down and {words.some(map(str, across), 6)} across")
+    return " · ".join(facts) + "."
+
+
+def _owners(panel: list[Piece]) -> np.ndarray:
+    """The rank that has each cell, or -1. A large tensor is sampled."""
+    shape = panel[0].shape
+    points = [np.zeros((1, 1), dtype=np.int64) for _ in shape]
+    sides = []
+    for dims, form in zip(_axes(shape), ((-1, 1), (1, -1)), strict=True):
+        sizes = [shape[dim] for dim in dims]
+        sides.append(min(math.prod(sizes), _SAMPLES))
+        if dims:
+            chosen = ((np.arange(sides[-1]) + 0.5) * (math.prod(sizes) / sides[-1])).astype(np.int64)
+            for dim, along in zip(dims, np.unravel_index(chosen, sizes), strict=True):
+                points[dim] = along.reshape(form)
+    owners = np.full(sides, -1)
+    for piece in panel:
+        owners[np.broadcast_to(regions.contains(piece._region, shape, points), sides)] = piece.rank
+    return owners
+
+
+def _blocks(owners: np.ndarray) -> list[tuple[int, int, int, int, int]]:
+    """Rectangles of one owner: rank, column, row, columns, rows."""
+    blocks, row = [], 0
+    for line, same in groupby(map(tuple, owners.tolist())):
+        rows, column = len(list(same)), 0
+        for rank, run in groupby(line):
+            columns = len(list(run))
+            if rank >= 0:
+                blocks.append((rank, column, row, columns, rows))
+            column += columns
+        row += rows
+    return blocks
+
+
+def _panel(sheet: Sheet, panel: list[Piece], x: float, room: float, tallest: float) -> tuple[float, float]:
+    owners = _owners(panel)
+    rows, columns = owners.shape
+    cell = min(room / columns, tallest / rows, 0.34)
+    width, height = max(cell * columns, min(room, 1.2)), max(cell * rows, min(0.34 * rows, 1.0))
+    x, y = x + (room - width) / 2, sheet.y
+    dx, dy = width / columns, height / rows
+    blocks, partial = _blocks(owners), panel[0].partial is not None
+    for rank, column, row, n_columns, n_rows in blocks:
+        colour = style.rank_colour(rank)
+        fill = Fill(tint(colour, 0.3), colour, 0, "xx") if partial else Fill(colour)
+        sheet.box(x + column * dx, y + row * dy, n_columns * dx, n_rows * dy, fill)
+    if min(dx, dy) >= 0.07 and not partial:
+        for row, column in np.ndindex(rows, columns):
+            sheet.box(x + column * dx, y + row * dy, dx, dy, Fill(edge="#ffffff66", line=0.5), layer=2)
+    for row, column in np.argwhere(owners[1:] != owners[:-1]).tolist():
+        level = y + (row + 1) * dy
+        sheet.line((x + column * dx, level), (x + (column + 1) * dx, level), colour=style.INK, width=1.2)
+    for row, column in np.argwhere(owners[:, 1:] != owners[:, :-1]).tolist():
+        level = x + (column + 1) * dx
+        sheet.line((level, y + row * dy), (level, y + (row + 1) * dy), colour=style.INK, width=1.2)
+    sheet.box(x, y, width, height, Fill(edge=style.INK, line=1.2), layer=3)
+    for rank, column, row, n_columns, n_rows in blocks:
+        centre = x + (column + n_columns / 2) * dx, y + (row + n_rows / 2) * dy
+        if n_rows * dy >= 0.15:
+            _name(sheet, rank, centre, n_columns * dx, partial)
+    return width, height
+
+
+def _name(sheet: Sheet, rank: int, centre: tuple[float, float], room: float, partial: bool) -> None:
+    text = next((text for text in (f"rank {rank}", str(rank)) if BOLD.width(text) + 0.08 <= room), None)
+    if text:
+        colour = style.PAPER if partial else style.rank_colour(rank)
+        width = sheet.text(*centre, text, BOLD, style.ink_on(colour), "center") + 0.06
+        sheet.box(centre[0] - width / 2, centre[1] - 0.07, width, 0.14, Fill(colour), layer=4)
+
+
+def _key(sheet: Sheet, pieces: list[Piece]) -> None:
+    """Each rank's index into the tensor, which also names the pieces that are too small to see."""
+    lines = [(piece.rank, words.where(piece), words.held(piece) if piece.numel else "") for piece in pieces]
+    name = SMALL.width(f"rank {pieces[-1].rank}") + 0.3
+    widest = max(CODE.width(where) + SMALL.width(size) for _, where, size in lines) + name + 0.35
+    across = max(min(int((RIGHT - MARGIN) / widest), len(lines)), 1)
+    room = (RIGHT - MARGIN) / across
+    for number, (rank, where, size) in enumerate(lines):
+        x, y = MARGIN + number % across * room, sheet.y + 0.1 + number // across * 0.2
+        sheet.box(x, y - 0.065, 0.13, 0.13, Fill(style.rank_colour(rank)))
+        sheet.text(x + 0.19, y, f"rank {rank}", SMALL)
+        x += name + sheet.text(x + name, y, where, CODE, room=room - name - SMALL.width(size) - 0.2)
+        sheet.text(x + 0.1, y, size, SMALL, style.MUTED)
+    sheet.y += math.ceil(len(lines) / across) * 0.2 + 0.02

@@ -1,0 +1,158 @@
+"""The main picture: a row for each tensor inside its unit's box, and a column for each rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from matplotlib.figure import Figure
+
+from labkit import style
+from labkit.shards import rows, words
+from labkit.shards.scope import Scope
+from labkit.shards.views.sheet import (
+    BODY,
+    BOLD,
+    CODE,
+    EDGE,
+    LIT,
+    MARGIN,
+    PANEL,
+    RIGHT,
+    SMALL,
+    Fill,
+    Sheet,
+    tint,
+)
+
+_ROW, _BAR, _HEAD, _PAD = 0.2, 0.14, 0.25, 0.09
+_TRACK = Fill(style.PAPER, EDGE, 0.6)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    name: float  # widths
+    size: float
+    tags: float
+    rank: float
+    label: float  # of the text beside a bar; 0 if there is no room for it
+
+    def left(self, rank: int) -> float:
+        return MARGIN + 2 * _PAD + self.name + self.size + self.tags + rank * self.rank
+
+
+def draw(scope: Scope) -> Figure:
+    sections = rows.sections(scope)
+    every = [row for section in sections for row in section.rows]
+    remarks = words.remarks(scope)
+    if rows.is_summary(scope):
+        remarks.append(f"{len(scope.tensors):,} tensors, summarised; plot(name) opens a module.")
+    sheet = Sheet(words.finding(scope), remarks)
+    if every:
+        columns = _columns(every, scope.world_size)
+        _ranks(sheet, columns, scope.world_size)
+        for section in sections:
+            _section(sheet, columns, section, scope.world_size)
+        _legend(sheet, every, columns)
+    return sheet.figure()
+
+
+def _columns(every: list[rows.Row], world_size: int) -> _Columns:
+    size = min(max(SMALL.width(row.size) for row in every), 1.3) + 0.16
+    tags = min(max(SMALL.width(row.tags) for row in every), 1.9)
+    tags += 0.1 * bool(tags)
+    name = min(max(CODE.width(row.name) for row in every), max(4.5 - size - tags, 1.6), 3.2)
+    name = max(name, 1.2)
+    rank = (RIGHT - MARGIN - 2 * _PAD - name - size - tags) / world_size
+    label = max(SMALL.width(cell.label) for row in every for cell in row.cells.values()) + 0.07
+    return _Columns(name, size, tags, rank, label if rank - label >= 0.42 else 0)
+
+
+def _gap(columns: _Columns) -> float:
+    return min(_PAD, columns.rank * 0.14)
+
+
+def _ranks(sheet: Sheet, columns: _Columns, world_size: int) -> None:
+    width = columns.rank - _gap(columns)
+    roomy = BOLD.width(f"rank {world_size}") < width - 0.08
+    numbered = BOLD.width(str(world_size)) < width
+    if not roomy:
+        text = "rank" if numbered else style.ranks_label(range(world_size))
+        sheet.text(columns.left(0) - 0.08, sheet.y + 0.11, text, BOLD, align="right")
+    for rank in range(world_size):
+        colour, left = style.rank_colour(rank), columns.left(rank)
+        sheet.box(left, sheet.y, width, 0.22, Fill(colour))
+        if numbered:
+            text = f"rank {rank}" if roomy else str(rank)
+            sheet.text(left + width / 2, sheet.y + 0.11, text, BOLD, style.ink_on(colour), "center")
+    sheet.y += 0.29
+
+
+def _section(sheet: Sheet, columns: _Columns, section: rows.Section, world_size: int) -> None:
+    unit, middle = section.unit, sheet.y + _HEAD / 2 + 0.01
+    height = _HEAD + _ROW * len(section.rows) + 0.03
+    right = RIGHT - _PAD
+    if unit and unit.gathered:
+        frame = Fill(LIT, style.INK, 1.8)
+        status = words.status(unit, world_size).replace("gathered", "GATHERED")
+        width = sheet.text(right - 0.06, middle, status, BOLD, style.PAPER, "right", 4) + 0.12
+        sheet.box(right - width, middle - 0.085, width, 0.17, Fill(style.INK))
+        right -= width
+    elif unit:
+        frame = Fill(PANEL, style.MUTED, 0.8)
+        right -= sheet.text(right, middle, words.status(unit, world_size), BODY, style.MUTED, "right", 4)
+    else:
+        frame = Fill(style.PAPER, EDGE, 0.8, dashed=bool(section.title == "in no unit"))
+    sheet.box(MARGIN, sheet.y, RIGHT - MARGIN, height, frame, layer=0)
+    left = MARGIN + _PAD
+    left += sheet.text(left, middle, section.title, BOLD, room=3.4) + 0.14
+    sheet.text(left, middle, section.detail, SMALL, style.MUTED, room=right - left - 0.14)
+    for number, row in enumerate(section.rows):
+        _row(sheet, columns, row, sheet.y + _HEAD + _ROW * (number + 0.5))
+    sheet.y += height + 0.07
+
+
+def _row(sheet: Sheet, columns: _Columns, row: rows.Row, y: float) -> None:
+    left = MARGIN + 2 * _PAD - 0.04
+    if row.gathered:
+        sheet.box(MARGIN + 0.03, y - _ROW / 2, RIGHT - MARGIN - 0.06, _ROW, Fill(LIT, style.INK, 1.2))
+    sheet.text(left, y, row.name, CODE, room=columns.name)
+    left += columns.name + columns.size
+    sheet.text(left - 0.06, y, row.size, SMALL, style.MUTED, "right", columns.size - 0.15)
+    sheet.text(left + 0.02, y, row.tags, SMALL, room=columns.tags - 0.09)
+    for rank, cell in row.cells.items():
+        _cell(sheet, columns, cell, rank, y)
+
+
+def _cell(sheet: Sheet, columns: _Columns, cell: rows.Cell, rank: int, y: float) -> None:
+    x, top, colour = columns.left(rank), y - _BAR / 2, style.rank_colour(rank)
+    width = columns.rank - columns.label - _gap(columns)
+    sheet.box(x, top, width, _BAR, _borrowed(colour) if cell.gathered else _TRACK, layer=2)
+    for left, right, upper, lower in cell.patches:
+        drawn = max((right - left) * width, 0.015)
+        fill = term(colour) if cell.partial else Fill(colour)
+        sheet.box(
+            x + min(left * width, width - drawn), top + upper * _BAR, drawn, (lower - upper) * _BAR, fill, 3
+        )
+    if columns.label:
+        sheet.text(x + width + 0.05, y, cell.label, SMALL, style.INK if cell.patches else style.BAD)
+
+
+def _borrowed(colour: str) -> Fill:
+    return Fill(tint(colour, 0.15), colour, 0.6, "/////")
+
+
+def term(colour: str) -> Fill:
+    """How a piece looks that is only one term of the value."""
+    return Fill(tint(colour, 0.3), colour, 0.6, "xxx")
+
+
+def _legend(sheet: Sheet, every: list[rows.Row], columns: _Columns) -> None:
+    cells = [cell for row in every for cell in row.cells.values()]
+    entries = [(Fill(style.MUTED), "held by this rank" + (", with its local size" if columns.label else ""))]
+    if any(cell.gathered for cell in cells):
+        entries.append((_borrowed(style.MUTED), "gathered from other ranks for now"))
+    if any(cell.patches != [(0, 1, 0, 1)] and not cell.gathered for cell in cells):
+        entries.append((_TRACK, "on other ranks only"))
+    if any(cell.partial for cell in cells):
+        entries.append((term(style.MUTED), "Partial: one term of the value"))
+    sheet.legend(entries)

@@ -1,0 +1,200 @@
+"""What a shard map says in words: its finding, and the labels that tables and pictures share."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from labkit import style
+from labkit.engines import Span, regions
+from labkit.shards.data import Memory, Piece, Unit
+from labkit.shards.scope import Scope
+
+ENGINES = {"fsdp1": "FSDP1", "fsdp2": "FSDP2", "ddp": "DDP", "dtensor": "DTensor", "plain": "no wrapper"}
+
+
+def dims(shape: Sequence[int]) -> str:
+    """`16×2`."""
+    return "×".join(map(str, shape)) or "scalar"
+
+
+def amount(number: float) -> str:
+    """A count in at most six characters."""
+    if number < 100_000:
+        return f"{number:,.0f}"
+    for suffix in "kMB":
+        number /= 1000
+        if number < 999.5:
+            return f"{number:.3g}{suffix}"
+    return f"{number / 1000:.3g}T"
+
+
+def percent(share: float) -> str:
+    """Never `0%` or `100%` unless it is exactly so."""
+    if 0 < share < 0.005:
+        return "<1%"
+    return ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def extent(labels: Sequence[str]) -> str:
+    """`40% to 60%` from the labels of sorted values, or one label if the ends agree."""
+    return labels[0] if labels[0] == labels[-1] else f"{labels[0]} to {labels[-1]}"
+
+
+def unit_name(path: str) -> str:
+    return path or "(root)"
+
+
+def pattern(paths: Sequence[str]) -> str:
+    """`layers.{0-11}.mlp` for paths that differ only in their numbers."""
+    if len(paths) == 1:
+        return unit_name(paths[0])
+    columns = zip(*(re.split(r"(\d+)", path) for path in paths), strict=True)
+    return "".join(
+        column[0] if len(set(column)) == 1 else f"{{{style.spans(map(int, column))}}}" for column in columns
+    )
+
+
+def mesh(piece: Piece) -> str:
+    """`4 ranks`, or `2 dp × 2 tp`."""
+    if len(piece._mesh) == 1:
+        return style.count(piece._mesh[0][1], "rank")
+    return " × ".join(f"{size} {name}".strip() for name, size in piece._mesh)
+
+
+def held(piece: Piece) -> str:
+    """The local shape."""
+    return dims(piece.local_shape) if piece.numel else "empty"
+
+
+def where(piece: Piece) -> str:
+    """The piece as an index into the whole tensor."""
+    region = piece._region
+    if not regions.numel(region):
+        return "nothing"
+    if regions.numel(region) == math.prod(piece.shape):
+        return "all"
+    if isinstance(region, Span):
+        return f"flat[{region.start}:{region.stop}]"
+    along = [
+        ":" if runs == ((0, size),) else "+".join(f"{start}:{stop}" for start, stop in runs)
+        for runs, size in zip(region.runs, piece.shape, strict=True)
+    ]
+    return f"[{', '.join(along)}]"
+
+
+def tags(piece: Piece) -> list[str]:
+    """What is unusual about the tensor."""
+    facts = {
+        "buffer": piece.what == "buffer",
+        "frozen": piece.what == "param" and not piece.requires_grad,
+        "ignored": piece.ignored,
+        "tied": bool(piece.aliases),
+        "meta": piece.device == "meta",
+    }
+    shown = piece.engine == "dtensor" or piece.placements not in (
+        (),
+        ("Shard(0)",),
+        ("Replicate", "Shard(0)"),
+    )
+    return [*(piece.placements if shown else ()), *(tag for tag, true in facts.items() if true)]
+
+
+def status(unit: Unit, world_size: int) -> str:
+    """`sharded`, or `gathered on rank 1, FORWARD`."""
+    if unit.gathered:
+        some = len(unit.gathered_on) < world_size
+        now = f"gathered on {style.ranks_label(unit.gathered_on)}" if some else "gathered"
+    elif not unit.parameters:
+        now = "no parameters of its own"
+    else:
+        now = "sharded" if unit.shards > 1 else "not sharded"
+    return now if unit.state == "IDLE" else f"{now}, {unit.state}"
+
+
+def scheme(unit: Unit) -> str:
+    """`FSDP1 FULL_SHARD`."""
+    return f"{ENGINES[unit.engine]} {unit.strategy}"
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """`a, b and c`, or `a, b and 5 more`."""
+    listed = list(names)
+    if len(listed) > limit:
+        listed = [*listed[: limit - 1], f"{len(listed) - limit + 1} more"]
+    return " and ".join(filter(None, [", ".join(listed[:-1]), *listed[-1:]]))
+
+
+def each_rank(world_size: int) -> str:
+    return "the only rank" if world_size == 1 else f"each of {world_size} ranks"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def finding(scope: Scope) -> str:
+    """The title: what is gathered, if anything is, or else how much a rank holds."""
+    units = [unit for unit in scope.units.values() if unit.parameters]
+    if gathered := [unit for unit in units if unit.gathered]:
+        return _gathered(gathered, sum(not unit.gathered and unit.shards > 1 for unit in units), scope)
+    tensors = [pieces for pieces in scope.tensors.values() if pieces[0].what != "buffer"]
+    total = sum(math.prod(pieces[0].shape) for pieces in tensors)
+    if not total:
+        return f"{scope.name or 'The model'} has no parameters"
+    counts = [0] * scope.world_size
+    for piece in (piece for pieces in tensors for piece in pieces):
+        counts[piece.rank] += piece.numel
+    share = extent([percent(count / total) for count in sorted(counts)])
+    noun = "parameters" if tensors[0][0].what == "param" else "elements"
+    holds = f"holds {'all' if share == '100%' else share + ' of the'} {amount(total)} {noun}"
+    engines = dict.fromkeys(pieces[0].engine for pieces in tensors if pieces[0].engine != "plain")
+    lead = " and ".join(ENGINES[engine] for engine in engines)
+    if units:
+        lead += f", {style.count(len(units), 'unit')}"
+    text = f"{each_rank(scope.world_size)} {holds}" + (f" of {scope.name}" if scope.name else "")
+    if partial := [pieces[0].name for pieces in tensors if pieces[0].partial]:
+        text += f", but only a term of {some(partial)}"
+    return f"{lead}: {text}" if lead else sentence(text)
+
+
+def _gathered(gathered: list[Unit], others: int, scope: Scope) -> str:
+    names = some(unit.name or "the root" for unit in gathered)
+    lead = "The root" + names[8:] if gathered[0].name == "" else f"Unit{'s' * (len(gathered) > 1)} {names}"
+    everywhere = all(len(unit.gathered_on) == scope.world_size for unit in gathered)
+    ranks = "every rank" if everywhere else "some ranks"
+    text = f"{lead} {'is' if len(gathered) == 1 else 'are'} gathered on {ranks}"
+    if not others:
+        return text
+    return f"{text}; {style.count(others, 'other unit stays', 'other units stay')} sharded"
+
+
+def remarks(scope: Scope) -> list[str]:
+    """What else a reader should know."""
+    firsts = [pieces[0] for pieces in scope.tensors.values()]
+    pieces = [piece for pieces in scope.tensors.values() for piece in pieces]
+    said = []
+    if odd := [piece.name for piece in pieces if piece.numel != regions.numel(piece._region)]:
+        said.append(f"The local size of {some(dict.fromkeys(odd))} does not fit the declared shape.")
+    if odd := [name for name, held in scope.tensors.items() if len({piece.shape for piece in held}) > 1]:
+        said.append(f"The ranks disagree on the shape of {some(odd)}.")
+    if ignored := [piece.name for piece in firsts if piece.ignored]:
+        said.append(f"Ignored, so neither sharded nor synchronised by the wrapper: {some(ignored)}.")
+    if empty := sum(not piece.numel and math.prod(piece.shape) > 0 for piece in pieces):
+        said.append(f"{style.count(empty, 'piece is', 'pieces are')} empty.")
+    if any(piece.device == "meta" for piece in firsts):
+        said.append("Tensors on the meta device have a size but take no memory yet.")
+    return said
+
+
+def kinds_of_memory(memory: list[Memory], has_optimizer: bool) -> dict[str, str]:
+    """The fields of `Memory` that are worth showing, with their labels."""
+    kinds = {
+        "parameters": ("parameters", True),
+        "gradients": ("gradients", True),
+        "optimizer": ("optimizer state", has_optimizer),
+        "buffers": ("buffers", any(one.buffers for one in memory)),
+        "gathered": ("gathered copies", any(one.gathered for one in memory)),
+    }
+    return {field: label for field, (label, shown) in kinds.items() if shown}
