@@ -1,0 +1,48 @@
+"""Launch, break, draw and diagnose `torch.distributed` programs from a notebook.
+
+Only the names in `__all__` are public. They load on first use, so importing labkit starts nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from labkit.diffs import compare
+    from labkit.ranks import Group, NotReproduced, RankFailure, device, launch, mesh, preload, reproduce, split
+    from labkit.shards import shard_map
+
+__all__ = [
+    "Group",
+    "NotReproduced",
+    "RankFailure",
+    "compare",
+    "device",
+    "launch",
+    "mesh",
+    "preload",
+    "reproduce",
+    "shard_map",
+    "split",
+]
+
+_HOMES = {"compare": "diffs", "shard_map": "shards"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'labkit' has no attribute {name!r}; it has {', '.join(__all__)}")
+    value = globals()[name] = getattr(importlib.import_module(f"labkit.{_HOMES.get(name, 'ranks')}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext labkit` calls."""
+    from labkit.notebook.magic import load
+
+    load(shell)

@@ -1,0 +1,85 @@
+"""On a rank: `display()`, figures and warnings, sent on to the caller's notebook."""
+
+from __future__ import annotations
+
+import base64
+import builtins
+import importlib.abc
+import importlib.machinery
+import io
+import linecache
+import sys
+import threading
+import warnings
+from typing import Any
+
+from labkit import style
+from labkit.ranks import context, exchange, packing, places
+from labkit.ranks.channel import Message
+
+_IPYTHON_DISPLAY = "IPython.core.display_functions"
+_RICH = ("mimebundle", "html", "png", "jpeg", "svg", "markdown", "latex", "json")
+
+
+def display(*values: Any, raw: bool = False, **_: Any) -> None:
+    """Show values in the caller's notebook, or print them if it has none."""
+    for value in values:
+        if context.seat is None or not context.seat.in_notebook:
+            print(value.get("text/plain", "") if raw else repr(value))
+            continue
+        # An instrument's result goes as data: the ranks' copies fold into one, which is drawn once.
+        frames = packing.pack(value if raw or isinstance(value, style.Drawn) else _bundle(value))
+        if threading.current_thread() is threading.main_thread():
+            exchange.ask(Message("display", True, frames))  # waiting keeps it in order with the prints
+        else:
+            context.seat.calls.send(Message("display", False, frames))
+
+
+def _bundle(value: Any) -> dict[str, Any]:
+    if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+        picture = io.BytesIO()
+        value.savefig(picture, format="png", bbox_inches="tight")
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close(value)
+        return {"image/png": base64.b64encode(picture.getvalue()).decode(), "text/plain": repr(value)}
+    if not any(hasattr(type(value), f"_repr_{form}_") for form in _RICH):
+        return {"text/plain": repr(value)}
+    from IPython.core.formatters import DisplayFormatter
+
+    return DisplayFormatter().format(value)[0]
+
+
+def show_figures() -> None:
+    """Display and close pyplot's open figures."""
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        for number in pyplot.get_fignums():
+            display(pyplot.figure(number))
+            pyplot.close(number)
+
+
+def _format_warning(message: Any, category: type, filename: str, lineno: int, line: str | None = None) -> str:
+    source = (line or linecache.getline(filename, lineno)).strip() if places.is_users(filename) else ""
+    text = f"{places.short_name(filename)}, line {lineno}: {category.__name__}: {message}\n"
+    return text + (f"  {source}\n" if source else "")
+
+
+class _ReplaceIPythonsDisplay(importlib.abc.MetaPathFinder):
+    """IPython is slow to import, so its `display` is replaced only if the user's code loads it."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == _IPYTHON_DISPLAY else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_replace(module: Any) -> None:
+                execute(module)
+                module.display = display
+
+            spec.loader.exec_module = execute_and_replace
+        return spec
+
+
+def install() -> None:
+    vars(builtins)["display"] = display
+    warnings.formatwarning = _format_warning
+    sys.meta_path.insert(0, _ReplaceIPythonsDisplay())

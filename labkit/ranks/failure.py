@@ -1,0 +1,70 @@
+"""How a run fails."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+from labkit.ranks.states import RankState
+
+KINDS = ("exception", "exit", "crash", "deadlock", "timeout", "mismatch")
+
+
+class RankFailure(RuntimeError):
+    """A run on the ranks that did not finish.
+
+    `kind` says how, `rank` is the first cause (None when no one rank is to blame), `message` is that cause alone,
+    and `states` says what each rank was doing. `stdout` and `stderr` hold what each had written.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        rank: int | None,
+        message: str,
+        states: Sequence[RankState],
+        lead: str,
+        details: str = "",
+    ) -> None:
+        super().__init__(kind, rank, message, list(states), lead, details)
+        self.kind, self.rank, self.message, self.states = kind, rank, message, list(states)
+        self.stdout: list[str] = []
+        self.stderr: list[str] = []
+        self._lead, self._details = lead, details
+        self._remarks: list[str] = []
+
+    def during(self, text: str) -> RankFailure:
+        """Put a line in front that says which of several runs this was."""
+        self._lead = f"{text}\n{self._lead}"
+        return self
+
+    def __str__(self) -> str:
+        return "\n\n".join(filter(None, (self._lead, self._details, *self._remarks)))
+
+    def __repr__(self) -> str:
+        return f"RankFailure ({self.kind}): {self}"
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback through labkit."""
+        return [f"\x1b[0;31mRankFailure\x1b[0m: {self}"]
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        block = '<pre style="white-space: pre-wrap; margin: 0.3em 0">{}</pre>'.format
+        lead = "".join(block(html.escape(text)) for text in (self._lead, *self._remarks))
+        rest = block(html.escape(self._details)) if self._details else ""
+        if self.kind in ("exception", "exit") and rest:
+            rest = f"<details><summary>Traceback</summary>{rest}</details>"
+        page = (
+            '<div class="tex2jax_ignore mathjax_ignore" style="border-left: 4px solid #d55e00; padding-left: 0.8em">'
+            f"<b>The run failed ({self.kind})</b>{lead}{rest}</div>"
+        )
+        return {"text/html": page, "text/plain": repr(self)}
+
+
+class NotReproduced(AssertionError):
+    """`reproduce` expected a failure, and the run passed or failed in another way, which is `failure`."""
+
+    def __init__(self, message: str, failure: RankFailure | None = None) -> None:
+        super().__init__(message)
+        self.failure = failure

@@ -1,0 +1,234 @@
+"""`Group`, `launch` and `reproduce`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
+
+from labkit.ranks import machine, options, packing, template
+from labkit.ranks.failure import KINDS, NotReproduced, RankFailure
+from labkit.ranks.local import LocalSite, Site
+from labkit.ranks.namespace import Outbound
+from labkit.ranks.options import LaunchOptions
+from labkit.ranks.plan import Plan, Surroundings, backend_for
+from labkit.ranks.supervisor import Supervisor
+from labkit.style import count
+
+Value = TypeVar("Value")
+STATE_GONE = "The ranks were stopped, and their state is gone. The next call starts new ones."
+_EXIT_WITHIN = 2.0
+
+
+class Run(Sequence[Value], Generic[Value]):
+    """What the ranks returned, by rank. `stdout` and `stderr` hold what each wrote."""
+
+    def __init__(self, values: list[Value], stdout: list[str], stderr: list[str]) -> None:
+        self._values, self.stdout, self.stderr = values, stdout, stderr
+
+    @overload
+    def __getitem__(self, rank: int) -> Value: ...
+    @overload
+    def __getitem__(self, rank: slice) -> list[Value]: ...
+    def __getitem__(self, rank: int | slice) -> Value | list[Value]:
+        return self._values[rank]
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        if all(value is None for value in self._values):
+            return f"<{count(len(self), 'rank')} finished>"
+        return "\n".join(f"rank {rank}: {value!r}" for rank, value in enumerate(self._values))
+
+
+class Group:
+    """Ranks whose state lasts between calls. It takes `launch`'s options, and starts on the first call.
+
+    >>> def tick():
+    ...     global ticks
+    ...     ticks = globals().get("ticks", 0) + 1
+    ...     return ticks
+    >>> with labkit.Group(world_size=2) as group:
+    ...     _ = group.run(tick)
+    ...     list(group.run(tick))
+    [2, 2]
+    """
+
+    def __init__(self, **launch_options: Unpack[LaunchOptions]) -> None:
+        self._options = options.checked(launch_options)
+        self._gpus = 0 if self._options.cluster else machine.gpus(self._options.device)
+        self.label = "rank"
+        self._lasting = True
+        self._site: Site | None = None
+        self._outbound = Outbound()
+        self._closed = False
+        self._busy = threading.Lock()
+
+    @property
+    def world_size(self) -> int:
+        return self._options.world_size
+
+    def run(self, fn: Callable[..., Value], /, *args: Any) -> Run[Value]:
+        """Call `fn(*args)` on every rank."""
+        _check_function(fn)
+        if self._closed:
+            raise RuntimeError("This group is closed. Make a new labkit.Group.")
+        with self._busy:
+            if self._site and not self._site.intact():
+                self._stop()
+                _tell("A rank has died since the last call. These ranks are new: the earlier state is gone.")
+            frames = self._outbound.pack(fn, args)
+            supervisor = self._supervise(frames)
+        values = [_unpack(fate.rank, fate.result) for fate in supervisor.fates]
+        return Run(values, supervisor.output.texts("stdout"), supervisor.output.texts("stderr"))
+
+    def _supervise(self, frames: Sequence[Any]) -> Supervisor:
+        supervisor, starting = None, self._site is None
+        try:
+            if isinstance(self._site, LocalSite):
+                self._site.follow_caller()
+            supervisor = Supervisor(self._site or self._start(), self._options, self.label, starting)
+            failure = supervisor.run(frames, grace=0.6 if self._lasting else 0.3)
+        except BaseException:
+            self._stop()
+            if self._lasting:
+                _tell(STATE_GONE)
+            raise
+        finally:
+            if supervisor:
+                supervisor.output.finish()
+        self._outbound.theirs = set.intersection(*(fate.assigned for fate in supervisor.fates))
+        if failure is None:
+            return supervisor
+        failure.stdout, failure.stderr = supervisor.output.texts("stdout"), supervisor.output.texts("stderr")
+        if not supervisor.in_step:
+            self._stop()
+            failure._remarks += [STATE_GONE] * self._lasting
+        raise failure
+
+    def _start(self) -> Site:
+        asked = self._options
+        if asked.cluster:
+            from labkit.ranks.cluster import ClusterSite
+
+            self._site = ClusterSite(asked)
+        else:
+            if 0 < self._gpus < asked.world_size:
+                _tell(f"{asked.world_size} ranks share {count(self._gpus, 'GPU')}, so they talk over gloo, not NCCL.")
+            plan = Plan(
+                ranks=range(asked.world_size),
+                world_size=asked.world_size,
+                gpus=self._gpus,
+                backend=backend_for([(asked.world_size, self._gpus)]),
+                seed=asked.seed,
+                threads=asked.threads,
+                preloads=tuple(template.preloads),
+                surroundings=Surroundings.here(),
+                temporary=tempfile.gettempdir(),
+            )
+            self._site = LocalSite(plan, options.start_method(asked.start_method))
+        self._finalizer = weakref.finalize(self, self._site.close)
+        return self._site
+
+    def _stop(self, patience: float = 0) -> None:
+        site, self._site, self._outbound = self._site, None, Outbound()
+        if site:
+            self._finalizer.detach()
+            site.close(patience)
+
+    def close(self) -> None:
+        """End the ranks."""
+        self._closed = True
+        self._stop(_EXIT_WITHIN)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else "running" if self._site else "not started"
+        return f"<Group of {count(self.world_size, 'rank')} on {self._options.device}, {state}>"
+
+
+def launch(fn: Callable[..., Value], /, *args: Any, **launch_options: Unpack[LaunchOptions]) -> Run[Value]:
+    """Call `fn(*args)` on each rank of a fresh process group, and return the results by rank.
+
+    Options: `world_size=2`; `device="cpu"`, `"cuda"` or `"auto"`; `seed=None`, or one seed for all ranks;
+    `timeout=None`, or seconds; `threads=1` for each rank; `start_method=None`, `"fork"` or `"spawn"`; `cluster=None`,
+    or an ipyparallel client. Raises `RankFailure` if a rank fails or the ranks deadlock.
+
+    >>> def total():
+    ...     mine = torch.tensor(dist.get_rank() + 1)
+    ...     dist.all_reduce(mine)
+    ...     return mine.item()
+    >>> list(labkit.launch(total, world_size=3))
+    [6, 6, 6]
+    """
+    with Group(**launch_options) as group:
+        group._lasting = False
+        return group.run(fn, *args)
+
+
+def reproduce(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    match: str | re.Pattern[str] | None = None,
+    kind: str | None = None,
+    **launch_options: Unpack[LaunchOptions],
+) -> RankFailure:
+    """Launch a run that ought to fail, and return its failure.
+
+    `match` is a regular expression to find in the failure's `message` or kind, never in the source lines around it.
+    Raises `NotReproduced` if the run passes or fails in another way.
+
+    >>> labkit.reproduce(lambda: torch.ones(2) @ torch.ones(3), match="inconsistent tensor size").kind
+    'exception'
+    """
+    if kind is not None and kind not in KINDS:
+        raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
+    try:
+        pattern = re.compile("" if match is None else match)
+    except re.error as error:
+        raise ValueError(f"match is not a regular expression ({error}). For plain text use re.escape.") from None
+    wanted = "a failure" + (f" of kind {kind!r}" if kind else "") + (f" matching {pattern.pattern!r}" if match else "")
+    try:
+        launch(fn, *args, **launch_options)
+    except RankFailure as failure:
+        texts = (failure.message, failure.kind, failure.kind.capitalize())
+        if kind in (None, failure.kind) and any(map(pattern.search, texts)):
+            return failure.with_traceback(None)
+        raise NotReproduced(f"Expected {wanted}, but the run failed in another way:\n\n{failure}", failure) from None
+    raise NotReproduced(f"Expected {wanted}, but the run passed on every rank.")
+
+
+def _check_function(fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"Expected a function to run on the ranks, not {type(fn).__name__}. "
+            "Pass it uncalled, with its arguments after it: launch(fn, a, b)."
+        )
+    if inspect.iscoroutinefunction(fn):
+        raise TypeError("An async function cannot run on the ranks. Pass a plain one that calls asyncio.run.")
+
+
+def _unpack(rank: int, frames: Sequence[Any] | None) -> Any:
+    try:
+        return packing.unpack(frames or ())
+    except Exception as error:
+        raise TypeError(
+            f"The result of rank {rank} cannot be rebuilt here ({type(error).__name__}: {error}). "
+            "Return plain data instead: tensors, numbers, lists, dicts."
+        ) from error
+
+
+def _tell(text: str) -> None:
+    print(f"[labkit] {text}", file=sys.stderr)

@@ -1,0 +1,156 @@
+"""Pickling between the caller and the ranks.
+
+Design note, "travelling modules": code that a rank cannot import (`__main__`, so every cell, and modules loaded
+from outside `sys.path`) goes by value. cloudpickle would give each such function a private copy of its globals.
+Here it is bound to the module of the same name on the other side, and `namespace` carries the globals separately.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+
+from labkit.ranks import tensors
+
+Name = tuple[str, str]  # module, global
+
+_travels: weakref.WeakKeyDictionary[types.ModuleType, bool] = weakref.WeakKeyDictionary()
+_sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+
+class Packer(cloudpickle.Pickler):
+    """Pickles any number of values into one stream, and notes the code among them."""
+
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        self._buffers: list[pickle.PickleBuffer] = []
+        self.names: set[Name] = set()
+        self.filenames: set[str] = set()
+        self.classes: dict[int, type] = {}
+        super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
+
+    def frames(self) -> list[Any]:
+        return [self._stream.getvalue(), *(buffer.raw() for buffer in self._buffers)]
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type | types.FunctionType):
+            return tensors.reduce(value)
+        if isinstance(value, type) and value in received_classes:
+            return _sent_class, (received_classes[value],)  # a copy would overwrite the original's methods
+        home = getattr(value, "__module__", None)
+        if travels(home) and vars(sys.modules[str(home)]).get(value.__name__) is value:
+            self.names.add((str(home), value.__name__))  # where plain pickle will look for it
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            return reduced
+        if isinstance(value, types.FunctionType):
+            return self._without_globals(value, reduced)
+        if travels(home) or "<locals>" in value.__qualname__:
+            self.classes[id(value)] = _sent_classes[id(value)] = value
+        return reduced
+
+    def _without_globals(self, function: types.FunctionType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+        self.filenames.add(function.__code__.co_filename)
+        home = function.__globals__.get("__name__", "")
+        if not travels(home) or vars(sys.modules[home]) is not function.__globals__:
+            return reduced
+        make, (code, _, *rest), (attributes, slots), *tail = reduced
+        self.names.update((home, name) for name in slots["__globals__"])
+        return make, (code, _Globals(home), *rest), (attributes, {**slots, "__globals__": {}}), *tail
+
+
+class _Globals:
+    def __init__(self, module: str) -> None:
+        self.module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return globals_of, (self.module,)
+
+
+def globals_of(name: str) -> dict[str, Any]:
+    """The namespace of a travelling module, which is made on first use."""
+    parts = name.split(".")
+    for depth in range(1, len(parts) + 1) if name not in sys.modules else ():
+        prefix = ".".join(parts[:depth])
+        if prefix not in sys.modules and (prefix == name or not _importable(parts[0])):
+            sys.modules[prefix] = types.ModuleType(prefix)
+    return vars(sys.modules[name])
+
+
+def travels(name: str | None) -> bool:
+    """Must this module's code go by value?"""
+    module = sys.modules.get(name or "")
+    if name == "__main__" or not isinstance(module, types.ModuleType):
+        return name == "__main__"
+    if module not in _travels:
+        loader = type(getattr(module, "__loader__", None)).__module__
+        is_test = loader.startswith("_pytest")  # importing one again would repeat its set-up on every rank
+        _travels[module] = is_test or not _importable(str(name).partition(".")[0])
+        if _travels[module]:
+            cloudpickle.register_pickle_by_value(module)
+    return _travels[module]
+
+
+def _importable(package: str) -> bool:
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return package in sys.stdlib_module_names or any(finder.find_spec(package, None) for finder in finders)
+
+
+def _sent_class(key: int) -> type:
+    return _sent_classes[key]
+
+
+def pack(value: Any) -> list[Any]:
+    packer = Packer()
+    packer.dump(value)
+    return packer.frames()
+
+
+def unpack_each(frames: Sequence[Any]) -> Iterator[Any]:
+    """The values of one `Packer`, in order. Take no more than it wrote."""
+    reader = pickle.Unpickler(io.BytesIO(frames[0]), buffers=frames[1:])
+    while True:
+        yield reader.load()
+
+
+def unpack(frames: Sequence[Any]) -> Any:
+    return pickle.loads(frames[0], buffers=frames[1:])
+
+
+def why_not(value: Any, path: str, depth: int = 0) -> str | None:
+    """Which part of a value cannot be pickled, and why; None if it all can."""
+    try:
+        pack(value)
+    except Exception as error:
+        if depth < 6 and not (isinstance(error, tensors.StaysOnRank) and not _is_container(value)):
+            for step, part in _parts(value):
+                if reason := why_not(part, path + step, depth + 1):
+                    return reason
+        if isinstance(error, tensors.StaysOnRank):
+            return f"{path} cannot leave the rank: {error}"
+        return f"{path}, a {type(value).__name__}, cannot be pickled ({error})"
+    return None
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", part) for index, part in enumerate(value))
+    elif isinstance(value, types.FunctionType):
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            yield f"'s variable {name}", cell.cell_contents
+    elif not isinstance(value, type):
+        yield from ((f".{name}", part) for name, part in getattr(value, "__dict__", {}).items())

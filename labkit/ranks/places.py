@@ -1,0 +1,123 @@
+"""Places in code, named as the user knows them: `cell 7, line 12`."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = ("site-packages" + os.sep, "dist-packages" + os.sep)
+_cells: dict[str, str] = {}
+
+Source = tuple[str, list[str]]  # a cell's name and lines
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str  # "cell 7", "train.py" or "torch/nn/modules/linear.py"
+    line: int
+    function: str
+    source: str
+    user: bool
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+def shell() -> Any:
+    """The running IPython shell, or None. It does not import IPython."""
+    find = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return find() if find else None
+
+
+def source_of(filename: str) -> Source | None:
+    """The text of code that a rank cannot read from disk."""
+    entry = linecache.cache.get(filename)
+    if entry is None or len(entry) != 4 or entry[1] is not None:
+        return None
+    ipython = shell()
+    named = ipython and getattr(ipython.compile, "format_code_name", lambda _: None)(filename)
+    if named:
+        _cells[filename] = f"cell {named[1].removeprefix('In[').removesuffix(']')}"
+    return _cells.get(filename, filename), entry[2]
+
+
+def remember(filename: str, source: Source) -> None:
+    _cells[filename], lines = source
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
+    """Is this the user's own code, and not Python's, labkit's or an installed library's?"""
+    if filename.startswith((_PACKAGE, _STDLIB, "<frozen", "<string>")):
+        return False
+    return not any(folder in filename for folder in _INSTALLED)
+
+
+def short_name(filename: str) -> str:
+    if filename in _cells:
+        return _cells[filename]
+    for folder in _INSTALLED:
+        if folder in filename:
+            return filename.rpartition(folder)[2]
+    roots = [os.path.dirname(_PACKAGE[:-1]) + os.sep] if filename.startswith(_PACKAGE) else [_STDLIB]
+    try:
+        roots.append(os.getcwd() + os.sep)
+    except OSError:
+        return filename
+    return next((filename.removeprefix(root) for root in roots if filename.startswith(root)), filename)
+
+
+def frames(entries: Iterable[tuple[str, int | None, str]]) -> tuple[Frame, ...]:
+    """Frames for (filename, line, function) entries, without labkit's own and the start-up code above them."""
+    kept: list[Frame] = []
+    for filename, line, function in entries:
+        user = is_users(filename)
+        if filename.startswith(_PACKAGE) or not (kept or user or not filename.startswith(("<", _STDLIB))):
+            continue
+        source = linecache.getline(filename, line or 0).strip()
+        kept.append(Frame(short_name(filename), line or 0, function, source, user))
+    return tuple(kept)
+
+
+def from_walk(walk: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
+    """Frames for what `traceback.walk_tb` yields: outermost first."""
+    return frames((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk)
+
+
+def users_frame(stack: Sequence[Frame]) -> Frame | None:
+    """The innermost frame that the user wrote."""
+    return next((frame for frame in reversed(stack) if frame.user), None)
+
+
+def listing(stack: Sequence[Frame]) -> list[str]:
+    """A stack as lines. Of each stretch of library frames, only the first and last are shown."""
+    lines: list[str] = []
+    hidden = 0
+    shown = stack if len(stack) <= 120 else (*stack[:60], *stack[-60:])
+    for index, frame in enumerate(shown):
+        if index == 60 and len(stack) > 120:
+            lines.append(f"  ... {len(stack) - 120} more frames")
+        before, after = shown[max(index - 1, 0)], shown[min(index + 1, len(shown) - 1)]
+        last = index == len(shown) - 1
+        plumbing = frame.file.endswith("nn/modules/module.py") and not last
+        if not frame.user and (plumbing or not (before.user or after.user or last)):
+            hidden += 1
+            continue
+        if hidden:
+            lines.append(f"  ... {hidden} library frame{'s' * (hidden > 1)}")
+            hidden = 0
+        lines.append(f"  {frame.place}, in {frame.function}")
+        if frame.source:
+            lines.append(f"    {frame.source}")
+    return lines

@@ -1,0 +1,52 @@
+"""What the ranks on one machine are told before they start."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+
+PIPES = ("calls", "watch", "stdout", "stderr", "fault")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The parts of the caller's process that a rank takes over."""
+
+    folder: str
+    environment: dict[str, str]
+    path: list[str]
+    argv: list[str]
+
+    @classmethod
+    def here(cls) -> Surroundings:
+        return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv))
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the ranks of several machines meet, and this machine's place among them."""
+
+    host: str
+    port: int
+    node: int
+    interface: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    ranks: range  # those on this machine
+    world_size: int
+    gpus: int  # on this machine; 0 for the CPU
+    backend: str
+    seed: int | None
+    threads: int
+    preloads: tuple[str, ...]
+    surroundings: Surroundings
+    temporary: str  # where the group's private folder goes
+    rendezvous: Rendezvous | None = None
+
+
+def backend_for(machines: list[tuple[int, int]]) -> str:
+    """The backend for (ranks, GPUs) on each machine. NCCL refuses two ranks on one GPU."""
+    return "cpu:gloo,cuda:nccl" if all(gpus >= ranks for ranks, gpus in machines) else "gloo"

@@ -1,0 +1,112 @@
+"""Which collectives a rank has issued and what it waits for. The only file here that uses private torch names.
+
+torch's flight recorder sees every collective, DDP's C++ ones too, but not whether the rank is blocked on one, and on
+most releases not send and recv. Thin wrappers on `Work.wait`, `send` and `recv` supply those.
+"""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from labkit.ranks import places
+from labkit.ranks.states import Collective, Transfer
+
+_transfers: weakref.WeakKeyDictionary[Any, Transfer] = weakref.WeakKeyDictionary()
+_NAMES = {
+    "_allgather_base": "all_gather",
+    "all_gather_into_tensor_coalesced": "all_gather",
+    "_all_gather_base": "all_gather",
+    "_reduce_scatter_base": "reduce_scatter",
+    "all_reduce_barrier": "barrier",
+}
+
+
+def install() -> None:
+    for kind in (dist.Work, torch._C.Future):
+        kind.wait = _watched_wait(kind.wait)  # type: ignore[method-assign, union-attr]
+    for method, op in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
+        original = getattr(dist.ProcessGroup, method)
+        setattr(dist.ProcessGroup, method, _watched_transfer(original, op, method != "recv_anysource"))
+
+
+def _watched_wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:  # the watcher finds this frame on the stack
+        result = original(work, *args, **kwargs)
+        if _transfers and isinstance(work, dist.Work):
+            _transfers.pop(work, None)
+        return result
+
+    return wait
+
+
+def _watched_transfer(original: Callable[..., Any], op: str, has_peer: bool) -> Callable[..., Any]:
+    def transfer(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        work = original(group, tensors, *args, **kwargs)
+        with suppress(ValueError, IndexError, TypeError, RuntimeError):  # a group that torch does not track
+            peer = dist.get_global_rank(group, args[0]) if has_peer else None
+            _transfers[work] = Transfer(op, peer, args[-1], group.group_name)
+        return work
+
+    return transfer
+
+
+def is_wait(frame: Any) -> bool:
+    return frame.f_code.co_name == "wait" and frame.f_globals is globals()
+
+
+def awaited_transfer(frame: Any) -> Transfer | None:
+    """The send or recv that this `is_wait` frame waits for."""
+    work = frame.f_locals.get("work")
+    return _transfers.get(work) if isinstance(work, dist.Work) else None
+
+
+def open_transfers() -> tuple[Transfer, ...]:
+    return tuple(filter(None, (_transfers.get(work) for ref in _transfers.keyrefs() if (work := ref()))))
+
+
+def collectives(with_places: bool = False) -> tuple[Collective, ...]:
+    """The most recent collectives, oldest first."""
+    c10d = torch._C._distributed_c10d
+    dumps = ["_dump_fr_trace", *(["_dump_nccl_trace"] if torch.cuda.is_initialized() else [])]
+    entries = [
+        entry
+        for dump in dumps
+        if hasattr(c10d, dump)
+        for entry in pickle.loads(getattr(c10d, dump)(True, with_places, False)).get("entries", ())
+    ]
+    world = dist.distributed_c10d._world
+    members = {name: tuple(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
+    return tuple(
+        _collective(entry, members)
+        for entry in entries
+        if not entry["is_p2p"] and not entry["profiling_name"].partition(":")[2].startswith(("send", "recv"))
+    )
+
+
+def _collective(entry: dict[str, Any], members: dict[Any, tuple[int, ...]]) -> Collective:
+    backend, _, op = entry["profiling_name"].partition(":")
+    stack = places.frames((f["filename"], f["line"], f["name"]) for f in reversed(entry.get("frames", ())))
+    group = entry["process_group"][0]
+    return Collective(
+        op=_NAMES.get(op, op),
+        backend=backend,
+        group=group,
+        members=members.get(group, ()),
+        number=entry["collective_seq_id"],
+        shapes=tuple(map(tuple, entry["input_sizes"])),
+        dtypes=tuple(entry["input_dtypes"]),
+        done=entry["retired"],
+        frame=places.users_frame(stack),
+    )
+
+
+def import_what_optimizers_do() -> None:
+    """The first optimizer of a process imports the compiler, which takes longer than many a lab cell."""
+    import torch._dynamo  # noqa: F401

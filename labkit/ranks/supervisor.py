@@ -1,0 +1,170 @@
+"""Sees one call through on every rank: relays output, probes the ranks, and decides how it ended."""
+
+from __future__ import annotations
+
+import itertools
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from labkit.ranks import blame, deadlock, last_words, places
+from labkit.ranks.blame import Fate
+from labkit.ranks.channel import Message
+from labkit.ranks.failure import RankFailure
+from labkit.ranks.local import Site
+from labkit.ranks.options import Options
+from labkit.ranks.output import Output
+
+_PROBE_EVERY = 0.2
+_ANSWER_WITHIN = 0.15
+_START_WITHIN = 300.0
+_tickets = itertools.count()
+
+
+class Supervisor:
+    def __init__(self, site: Site, options: Options, noun: str, starting: bool) -> None:
+        self._site, self._timeout, self._noun = site, options.timeout, noun
+        self.fates = [Fate(rank) for rank in range(options.world_size)]
+        self.output = Output(options.world_size, noun)
+        self._starting = set(range(options.world_size)) if starting else set()
+        self._since = time.monotonic()
+        self._faults = [b""] * options.world_size
+        self._detector = deadlock.Detector(site.one_machine)
+        self._ticket = -1
+        self._unanswered: set[int] = set()
+
+    def run(self, frames: Sequence[Any], grace: float) -> RankFailure | None:
+        """After a rank fails, the others have `grace` seconds to fail too, or finish."""
+        for fate in self.fates:
+            self._site.send(fate.rank, Message("call", places.shell() is not None, frames))
+        next_probe = time.monotonic() + _PROBE_EVERY
+        while not self._all_ended() and not any(fate.failed for fate in self.fates):
+            self._pump(min(max(next_probe - time.monotonic(), 0), 0.05))
+            limit = _START_WITHIN if self._starting else self._timeout
+            if limit and time.monotonic() - self._since > limit and not self._all_ended():
+                self._last_look()
+                return blame.for_timeout(self.fates, limit)
+            if time.monotonic() >= next_probe:
+                if self._deadlocked():
+                    self._last_look()
+                    return blame.for_deadlock(self.fates)
+                next_probe = time.monotonic() + _PROBE_EVERY
+        if not any(fate.failed for fate in self.fates):
+            return None
+        self._pump_until(self._all_ended, 0.05 if any(fate.dead for fate in self.fates) else grace)
+        if all(fate.bystander for fate in self.fates if fate.failed):  # the cause is still on its way
+            self._pump_until(lambda: any(fate.ended and not fate.bystander for fate in self.fates), 0.5)
+        self._last_look()
+        return blame.for_failed_rank(self.fates, self._noun)
+
+    @property
+    def in_step(self) -> bool:
+        """Can the ranks take another call? Only if all ended it, with no collective half done."""
+        return (
+            not self._starting
+            and all(fate.ended and not fate.dead and not fate.bystander for fate in self.fates)
+            and all(fate.seen and not fate.seen.pending and not fate.seen.transfers for fate in self.fates)
+        )
+
+    def _all_ended(self) -> bool:
+        return all(fate.ended for fate in self.fates)
+
+    def _deadlocked(self) -> bool:
+        """Judge the last round of probes if it is complete, and start the next."""
+        if self._starting:
+            return False
+        if self._unanswered:
+            self._ask_for_stacks()
+            return False
+        seen = {fate.rank: fate.seen for fate in self.fates if fate.seen}
+        parked = [fate.rank for fate in self.fates if fate.ended or fate.exchange]
+        if len(seen) < len(self.fates):
+            self._detector.reset()
+        elif not self._all_ended() and self._detector.is_deadlock(seen, parked):
+            return True
+        self._probe(with_places=False)
+        return False
+
+    def _probe(self, with_places: bool) -> None:
+        self._ticket = next(_tickets)
+        self._unanswered = {f.rank for f in self.fates if not f.dead or f.status == -signal.SIGABRT}
+        for rank in self._unanswered:
+            self._site.send(rank, Message("probe", (self._ticket, with_places)))
+
+    def _ask_for_stacks(self) -> None:
+        """Ranks whose watcher cannot answer, because C code holds the GIL, write their stack on a signal."""
+        for rank in self._unanswered:
+            if not self.fates[rank].dead:
+                self._site.send(rank, Message("write-stack"))
+
+    def _last_look(self) -> None:
+        self._probe(with_places=True)
+        patience = _ANSWER_WITHIN if self._site.one_machine else 1.0
+        self._pump_until(lambda: not self._unanswered, patience)
+        if self._unanswered:
+            self._ask_for_stacks()
+            self._pump_until(lambda: not self._unanswered, patience * (10 if self._all_returned_or_raised() else 1))
+
+    def _all_returned_or_raised(self) -> bool:
+        return all(fate.ended and not fate.dead for fate in self.fates)
+
+    def _pump_until(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not done() and (left := deadline - time.monotonic()) > 0:
+            self._pump(left)
+
+    def _pump(self, timeout: float) -> None:
+        for rank, message in self._site.poll(timeout):
+            getattr(self, f"_on_{message.kind}")(self.fates[rank], message)
+        self.output.show_due()
+
+    def _on_ready(self, fate: Fate, message: Message) -> None:
+        self._starting.discard(fate.rank)
+        self._since = time.monotonic()
+
+    def _on_stdout(self, fate: Fate, message: Message) -> None:
+        self.output.write(fate.rank, "stdout", message.body)
+
+    def _on_stderr(self, fate: Fate, message: Message) -> None:
+        self.output.write(fate.rank, "stderr", message.body)
+        if fate.dead or last_words.ABORTING in message.body:  # the user's code moved faulthandler here
+            self._on_fault(fate, message)
+
+    def _on_fault(self, fate: Fate, message: Message) -> None:
+        written = self._faults[fate.rank] = self._faults[fate.rank][-100_000:] + message.body
+        fate.stack = last_words.read(written) or fate.stack
+        if last_words.ABORTING in written:
+            fate.dead, fate.status = True, -signal.SIGABRT
+
+    def _on_display(self, fate: Fate, message: Message) -> None:
+        self.output.display(fate.rank, message.frames)
+        if message.body:
+            self._site.send(fate.rank, Message("shown"))
+
+    def _on_exchange(self, fate: Fate, message: Message) -> None:
+        fate.exchange = message.body, message.frames
+        offers = [other.exchange[1] for other in self.fates if other.exchange]
+        if len(offers) == len(self.fates):
+            reply = Message("exchanged", list(map(len, offers)), [frame for offer in offers for frame in offer])
+            for other in self.fates:
+                other.exchange = other.seen = None
+                self._site.send(other.rank, reply)
+
+    def _on_snapshot(self, fate: Fate, message: Message) -> None:
+        ticket, snapshot = message.body
+        if ticket == self._ticket:
+            self._unanswered.discard(fate.rank)
+            fate.seen = snapshot
+        if snapshot and not fate.dead:
+            fate.stack = snapshot.stack
+
+    def _on_returned(self, fate: Fate, message: Message) -> None:
+        fate.result, fate.assigned = message.frames, message.body
+
+    def _on_raised(self, fate: Fate, message: Message) -> None:
+        fate.raised, fate.assigned = message.body
+
+    def _on_exited(self, fate: Fate, message: Message) -> None:
+        fate.dead, fate.status = True, message.body
+        self._unanswered.discard(fate.rank)

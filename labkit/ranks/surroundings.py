@@ -1,0 +1,82 @@
+"""Makes a fresh rank look as if torchrun had started it from the caller's process."""
+
+from __future__ import annotations
+
+import importlib
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import types
+
+import numpy.random
+import torch
+
+from labkit.ranks.plan import Plan, Surroundings
+from labkit.ranks.template import RANK_ENVIRONMENT
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+class Adopter:
+    """Applies the caller's changes, and leaves alone what the rank has set itself."""
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self._fixed = _variables(plan, rank)
+        self._last = Surroundings("", dict(os.environ), [], [])
+        self.adopt(plan.surroundings)
+
+    def adopt(self, new: Surroundings) -> None:
+        old, environment = self._last, {**new.environment, **self._fixed}
+        for name in old.environment.keys() - environment.keys() - {"TORCH_FR_BUFFER_SIZE"}:
+            os.environ.pop(name, None)
+        os.environ.update({name: text for name, text in environment.items() if old.environment.get(name) != text})
+        if new.folder != old.folder:
+            os.chdir(new.folder)
+        if new.path != old.path:
+            sys.path[:] = new.path
+        sys.argv = list(new.argv)
+        tempfile.tempdir = None
+        importlib.invalidate_caches()
+        self._last = Surroundings(new.folder, environment, new.path, new.argv)
+
+
+def _variables(plan: Plan, rank: int) -> dict[str, str]:
+    meeting = plan.rendezvous
+    interface = meeting.interface if meeting else _LOOPBACK
+    values = {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "WORLD_SIZE": plan.world_size,
+        "ROLE_WORLD_SIZE": plan.world_size,
+        "LOCAL_RANK": plan.ranks.index(rank),
+        "LOCAL_WORLD_SIZE": len(plan.ranks),
+        "GROUP_RANK": meeting.node if meeting else 0,
+        "MASTER_ADDR": meeting.host if meeting else "127.0.0.1",
+        "MASTER_PORT": meeting.port if meeting else 29500,  # for code that reads it: nothing listens there
+        "TORCHELASTIC_RUN_ID": "labkit",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "OMP_NUM_THREADS": plan.threads,
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+    }
+    return {**{name: str(value) for name, value in values.items()}, **RANK_ENVIRONMENT}
+
+
+def start_afresh(plan: Plan, rank: int, folder: str) -> torch.device:
+    """Give the rank its own `__main__`, threads, device and random state."""
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    if sys.platform == "linux":  # DataLoader workers find classes from cells only under fork
+        multiprocessing.set_start_method("fork", force=True)
+    # Workers' sockets go in the group's folder, which is removed however they end.
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = folder
+    torch.set_num_threads(plan.threads)
+    device = torch.device("cuda", plan.ranks.index(rank) % plan.gpus) if plan.gpus else torch.device("cpu")
+    if plan.gpus:
+        torch.cuda.set_device(device)
+    seed = int.from_bytes(os.urandom(8)) if plan.seed is None else plan.seed
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    return device

@@ -1,0 +1,207 @@
+"""The template process: imports torch once, forks ranks on request, and clears up after them.
+
+It has one thread and never computes, which is what makes it safe to fork. Each rank leads a process group of its
+own, so one signal also ends its DataLoader workers.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import os
+import selectors
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from labkit.ranks.channel import Channel, Message
+from labkit.ranks.plan import PIPES, Plan
+from labkit.ranks.template import python_command
+
+
+@dataclass
+class _Group:
+    conversation: Channel
+    folder: str
+    ranks: dict[int, int] = field(default_factory=dict)  # by process id
+
+
+class _Server:
+    def __init__(self, door: socket.socket, caller: int, method: str) -> None:
+        self.door, self.caller, self.method = door, caller, method
+        self.groups: list[_Group] = []
+        self.problem = _import(["labkit.ranks.worker"]) if method == "fork" else None
+        self.lifeline, self._lifeline_end = os.pipe()  # ranks see it close when this process dies
+        self.wakeup, self._wakeup_end = socket.socketpair()
+        self._wakeup_end.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_end.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        self.selector = selectors.PollSelector()
+        self.selector.register(door, selectors.EVENT_READ)
+        self.selector.register(self.wakeup, selectors.EVENT_READ)
+
+    def serve(self) -> None:
+        while os.getppid() == self.caller and (self.groups or self.door.fileno() >= 0):
+            for key, _ in self.selector.select(0.25):
+                if key.fileobj is self.door:
+                    self._admit()
+                elif key.fileobj is not self.wakeup:
+                    self._listen(key.data)
+                elif signal.SIGTERM in self.wakeup.recv(4096):
+                    return
+                else:
+                    self._reap()
+
+    def _admit(self) -> None:
+        _, descriptors, _, _ = socket.recv_fds(self.door, 1, 1)
+        if not descriptors:
+            self.selector.unregister(self.door)
+            self.door.close()
+            return
+        conversation = Channel(socket.socket(fileno=descriptors[0]))
+        with suppress(EOFError):
+            request = conversation.wait()
+            if request.kind == "start":
+                self._start(conversation, request.body)
+                return
+            modules, sys.path[:], folder = request.body
+            os.chdir(folder)
+            conversation.send(Message("preloaded", self.problem or self._preload(modules)))
+        conversation.close()
+
+    def _preload(self, modules: Iterable[str]) -> str | None:
+        if self.method == "fork":
+            return _import(modules)
+        missing = [name for name in modules if not importlib.util.find_spec(name.partition(".")[0])]
+        return f"No module named {missing[0]!r}" if missing else None
+
+    def _start(self, conversation: Channel, plan: Plan) -> None:
+        group = _Group(conversation, "")
+        self.groups.append(group)
+        self.selector.register(conversation.socket, selectors.EVENT_READ, group)
+        try:
+            if self.method == "fork" and not self.problem and set(plan.preloads) - set(sys.modules):
+                sys.path[:] = plan.surroundings.path
+                self.problem = _import(plan.preloads)
+            if self.problem:
+                raise OSError(self.problem)
+            group.folder = tempfile.mkdtemp(prefix="labkit-", dir=plan.temporary)
+            for rank in plan.ranks:
+                self._fork(group, rank)
+        except (OSError, EOFError) as error:
+            conversation.send(Message("refused", str(error)))
+            self.end(group)
+        else:
+            conversation.send(Message("started", (group.ranks, group.folder)))
+
+    def _fork(self, group: _Group, rank: int) -> None:
+        _, descriptors, _, _ = socket.recv_fds(group.conversation.socket, 1, len(PIPES))
+        try:
+            if len(descriptors) < len(PIPES):
+                raise EOFError("the process ran out of file descriptors; raise `ulimit -n`")
+            pid = os.fork()
+            if pid == 0:
+                self._become_rank(dict(zip(PIPES, descriptors, strict=True)), group.folder, rank)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        with suppress(OSError):  # both sides set it, so that it holds whichever runs first
+            os.setpgid(pid, pid)
+        group.ranks[pid] = rank
+
+    def _become_rank(self, pipes: dict[str, int], folder: str, rank: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            for target, name in enumerate(("stdout", "stderr"), 1):
+                os.dup2(pipes[name], target)
+                os.close(pipes.pop(name))
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            conversations = (group.conversation.socket for group in self.groups)
+            for ours in (self.door, self.wakeup, self._wakeup_end, *conversations):
+                ours.close()
+            os.close(self._lifeline_end)
+            pipes["lifeline"] = self.lifeline
+            if self.method == "fork":
+                sys.modules["labkit.ranks.worker"].main(pipes, folder, rank)
+            for descriptor in pipes.values():
+                os.set_inheritable(descriptor, True)
+            os.execv(sys.executable, python_command("labkit.ranks.worker", pipes, folder, rank))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _listen(self, group: _Group) -> None:
+        if group not in self.groups:
+            return
+        try:
+            wanted = group.conversation.wait().body
+        except EOFError:
+            self.end(group)
+            return
+        for pid, rank in group.ranks.items():
+            if rank == wanted:
+                os.kill(pid, signal.SIGURG)  # it writes its stack, even while C code holds the GIL
+
+    def _reap(self) -> None:
+        for group in self.groups:
+            for pid in list(group.ranks):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    kill_group(pid)
+                    group.conversation.send(
+                        Message("exited", (group.ranks.pop(pid), os.waitstatus_to_exitcode(status)))
+                    )
+
+    def end(self, group: _Group) -> None:
+        for pid in group.ranks:
+            kill_group(pid)
+            os.kill(pid, signal.SIGKILL)
+        for pid in group.ranks:
+            os.waitpid(pid, 0)
+        shutil.rmtree(group.folder, ignore_errors=True)
+        self.groups.remove(group)
+        self.selector.unregister(group.conversation.socket)
+        group.conversation.close()
+
+
+def kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _import(modules: Iterable[str]) -> str | None:
+    """Import them for every later rank to inherit. Returns what went wrong, if anything did."""
+    gc.disable()  # collecting during torch's import only costs time
+    try:
+        importlib.invalidate_caches()
+        for module in modules:
+            importlib.import_module(module)
+    except BaseException as error:
+        return "".join(traceback.format_exception_only(error)).strip()
+    finally:
+        gc.freeze()  # a rank's collector must not write to, and so copy, the shared pages
+        gc.enable()
+    if sys.modules["torch"].cuda.is_initialized():
+        return "it starts CUDA on import, and a process that has done so cannot be forked"
+    return None
+
+
+def main(door: int, caller: int, method: str) -> None:
+    server = _Server(socket.socket(fileno=door), caller, method)
+    try:
+        server.serve()
+    finally:
+        for group in list(server.groups):
+            server.end(group)
+        os._exit(0)

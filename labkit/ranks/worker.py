@@ -1,0 +1,156 @@
+"""A rank's main thread: set up, then run one call after another.
+
+Importing this module is all that the template does, so its imports are what every rank gets for free.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import importlib
+import io
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from labkit.ranks import context, displays, last_words, packing, places, process_group, recorder, watcher
+from labkit.ranks.channel import Channel, Message
+from labkit.ranks.namespace import Inbound
+from labkit.ranks.states import Raised
+from labkit.ranks.surroundings import Adopter, start_afresh
+
+for _part in ("distributed.fsdp", "distributed.tensor.parallel", "distributed.checkpoint.state_dict"):
+    importlib.import_module(f"torch.{_part}")
+recorder.import_what_optimizers_do()
+recorder.install()
+process_group.install()
+displays.install()
+_libc = ctypes.CDLL(None)
+
+
+def main(pipes: dict[str, int], folder: str, rank: int) -> None:
+    for descriptor in pipes.values():
+        os.set_inheritable(descriptor, False)
+    calls, watch = (Channel(socket.socket(fileno=pipes[name])) for name in ("calls", "watch"))
+    atexit._clear()  # the template's handlers are not this rank's
+    _open_streams()
+    last_words.arm(pipes["fault"])
+    os.register_at_fork(after_in_child=lambda: _leave_seat(calls, watch))
+    watcher.start(watch, pipes["lifeline"], folder)
+    try:
+        _serve(calls, folder, rank)
+    except EOFError:
+        watcher.abandon(folder)
+    except BaseException as error:
+        calls.send(Message("raised", (_raised(error), set())))
+        with suppress(EOFError):
+            while calls.wait().kind != "stop":
+                pass
+    _exit_in_order()
+
+
+def _serve(calls: Channel, folder: str, rank: int) -> None:
+    plan = calls.wait().body
+    adopter = Adopter(plan, rank)
+    for module in plan.preloads:
+        importlib.import_module(module)
+    seat = context.seat = context.Seat(calls, start_afresh(plan, rank, folder))
+    group = process_group.DefaultGroup(plan, rank, folder, seat.device)
+    group.ensure()
+    calls.send(Message("ready"))
+    inbound = Inbound()
+    while (message := calls.wait()).kind != "stop":
+        if message.kind == "surroundings":
+            adopter.adopt(message.body)
+        elif message.kind == "call":
+            seat.in_notebook = message.body
+            group.ensure()
+            reply = _call(inbound, message.frames)
+            _flush()
+            calls.send(reply)
+            del reply
+
+
+def _call(inbound: Inbound, frames: Sequence[Any]) -> Message:
+    try:
+        fn, args = inbound.unpack(frames)
+        try:
+            value = fn(*args)
+        except SystemExit as leaving:
+            if leaving.code not in (0, None):
+                raise
+            value = None
+        if context.seat and context.seat.in_notebook:
+            displays.show_figures()
+        return Message("returned", inbound.assigned(), _pack_result(value))
+    except BaseException as error:
+        return Message("raised", (_raised(error), inbound.assigned()))
+
+
+def _pack_result(value: Any) -> list[Any]:
+    try:
+        return packing.pack(value)
+    except Exception as error:
+        reason = packing.why_not(value, "the result") or f"the result cannot be pickled ({error})"
+        advice = "" if "leave the rank" in reason else " Return plain data instead: tensors, numbers, lists, dicts."
+        raise TypeError(f"{reason[0].upper()}{reason[1:]}.{advice}") from None
+
+
+def _raised(error: BaseException) -> Raised:
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and len(chain) < 5:
+        chain.insert(0, link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    earlier = tuple(Raised("exception", _summary(link), _stack(link)) for link in chain[:-1])
+    if isinstance(error, SystemExit):
+        return Raised("exit", f"sys.exit({error.code!r})", _stack(error), earlier, time.time())
+    return Raised("exception", _summary(error), _stack(error), earlier, time.time())
+
+
+def _summary(error: BaseException) -> str:
+    text = "".join(traceback.format_exception_only(error)).rstrip()
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _stack(error: BaseException) -> tuple[places.Frame, ...]:
+    return places.from_walk(traceback.walk_tb(error.__traceback__))
+
+
+def _open_streams() -> None:
+    """The template's stream objects remember a seekable /dev/null; handlers that hold them still work."""
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, name, stream)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    _libc.fflush(None)
+
+
+def _leave_seat(*channels: Channel) -> None:
+    """In a child of the rank, such as a DataLoader worker."""
+    context.seat = process_group.DefaultGroup.current = None
+    last_words.disarm()
+    for channel in channels:
+        channel.socket.close()
+
+
+def _exit_in_order() -> None:
+    """Run exit handlers and close the user's files, but skip the interpreter's slow shutdown."""
+    last_words.disarm()
+    with suppress(BaseException):
+        atexit._run_exitfuncs()
+        for value in list(vars(sys.modules["__main__"]).values()):
+            if isinstance(value, io.IOBase) and not value.closed:
+                value.flush()
+    os._exit(0)
