@@ -27,6 +27,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 # The client logs each failure that it then raises, and the report says it once.
 _SILENT = logging.Logger("labkit.course", level=logging.CRITICAL)
+logging.getLogger("papermill").addHandler(logging.NullHandler())  # its one warning becomes a note
 
 
 @dataclass(frozen=True)
