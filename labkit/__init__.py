@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from labkit.diffs import compare
-    from labkit.ranks import Group, NotReproduced, RankFailure, device, launch, mesh, preload, reproduce, split
+    from labkit.ranks import (
+        Group,
+        NotReproduced,
+        RankFailure,
+        device,
+        launch,
+        mesh,
+        preload,
+        reproduce,
+        split,
+    )
     from labkit.shards import shard_map
 
 __all__ = [

@@ -1,8 +1,8 @@
 """Start, feed, watch and stop process groups. Nothing here knows about models.
 
-    caller    group -> supervisor -> a site (`local`, or `cluster` with a local one on each host)
-    template  template_server: imports torch once, forks the ranks, reaps them
-    rank      worker runs the calls; watcher answers "what are you doing?" from a second thread
+caller    group -> supervisor -> a site (`local`, or `cluster` with a local one on each host)
+template  template_server: imports torch once, forks the ranks, reaps them
+rank      worker runs the calls; watcher answers "what are you doing?" from a second thread
 """
 
 from labkit.ranks.context import device, mesh, split

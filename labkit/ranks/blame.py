@@ -13,7 +13,9 @@ from labkit.ranks.failure import RankFailure
 from labkit.ranks.states import Collective, Raised, RankState, Snapshot
 from labkit.style import ranks_label, table
 
-_BYSTANDER = re.compile(r"gloo.*(Connection (closed|reset) by peer|Broken pipe|Socket closed)|ncclRemoteError", re.S)
+_BYSTANDER = re.compile(
+    r"gloo.*(Connection (closed|reset) by peer|Broken pipe|Socket closed)|ncclRemoteError", re.S
+)
 _FROM_GLOO = re.compile(r"gloo/|EnforceNotMet")
 _SIGNAL_HINTS = {
     "SIGKILL": "Something outside the rank killed it, most often the system for lack of memory.",
@@ -50,7 +52,7 @@ class Fate:
     def state(self) -> RankState:
         if self.raised:
             status = "exited" if self.raised.kind == "exit" else "raised"
-            detail = "lost its connection to a peer" if self.bystander else self.raised.summary
+            detail = "an error because its peer was gone" if self.bystander else self.raised.summary
             return RankState(self.rank, status, detail, self.raised.stack)
         if self.dead:
             return RankState(self.rank, "crashed", _death(self.status), self.stack)
@@ -84,7 +86,9 @@ def for_failed_rank(fates: Sequence[Fate], noun: str) -> RankFailure:
         return _crash(fates, crashed[0], noun)
     if not raised and any(fate.result is not None for fate in fates):
         return for_deadlock(fates)
-    first = min(raised or [fate for fate in fates if fate.raised], key=lambda f: f.raised.when if f.raised else 0)
+    first = min(
+        raised or [fate for fate in fates if fate.raised], key=lambda f: f.raised.when if f.raised else 0
+    )
     return _exception(fates, first, noun)
 
 
@@ -132,7 +136,9 @@ def _records(records: dict[int, Collective]) -> tuple[str, str]:
     """A disagreement as a sentence and as a table."""
     rows = _fold([(rank, (str(record), *_where(record.frame))) for rank, record in records.items()])
     number = next(iter(records.values())).number
-    sentence = f"the ranks disagree about collective {number}: " + "; ".join(f"{r[0]} issued {r[1]}" for r in rows)
+    sentence = f"the ranks disagree about collective {number}: " + "; ".join(
+        f"{r[0]} issued {r[1]}" for r in rows
+    )
     return sentence, table(("who", "issued", "where", "code"), rows)
 
 
@@ -164,14 +170,21 @@ def _as_waiting(fate: Fate) -> RankState:
     assert fate.raised
     calls = [frame.function for frame in fate.raised.stack if frame.file.endswith("distributed_c10d.py")]
     last = fate.seen.collectives[-1:] if fate.seen else ()
-    return RankState(fate.rank, "waiting", str(next(iter((*calls, *last)), "a collective")), fate.raised.stack)
+    return RankState(
+        fate.rank, "waiting", str(next(iter((*calls, *last)), "a collective")), fate.raised.stack
+    )
 
 
 def for_timeout(fates: Sequence[Fate], seconds: float) -> RankFailure:
     states = [fate.state() for fate in fates]
     message = f"the run was not finished after {seconds:g} s"
-    stacks = _fold([(state.rank, ("\n".join(places.listing(state.stack)),)) for state in states if state.stack])
-    details = [_table(states), *(f"Stack of {who} (most recent call last):\n{stack}" for who, stack in stacks)]
+    stacks = _fold(
+        [(state.rank, ("\n".join(places.listing(state.stack)),)) for state in states if state.stack]
+    )
+    details = [
+        _table(states),
+        *(f"Stack of {who} (most recent call last):\n{stack}" for who, stack in stacks),
+    ]
     running = [state.rank for state in states if state.status == "running"]
     rank = running[0] if len(running) == 1 else None
     return RankFailure("timeout", rank, message, states, f"Timeout: {message}.", "\n\n".join(details))

@@ -63,7 +63,9 @@ def _busy(rank: int, window: list[Round]) -> bool:
 
 def _counterparts(record: Collective, ranks: Round) -> dict[int, Collective]:
     """Each rank's record of the same collective."""
-    return {rank: other for rank, seen in ranks.items() for other in seen.collectives if other.key == record.key}
+    return {
+        rank: other for rank, seen in ranks.items() for other in seen.collectives if other.key == record.key
+    }
 
 
 def _something_can_finish(ranks: Round) -> bool:

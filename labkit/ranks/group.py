@@ -120,7 +120,9 @@ class Group:
             self._site = ClusterSite(asked)
         else:
             if 0 < self._gpus < asked.world_size:
-                _tell(f"{asked.world_size} ranks share {count(self._gpus, 'GPU')}, so they talk over gloo, not NCCL.")
+                _tell(
+                    f"{asked.world_size} ranks share {count(self._gpus, 'GPU')}, so they talk over gloo, not NCCL."
+                )
             plan = Plan(
                 ranks=range(asked.world_size),
                 world_size=asked.world_size,
@@ -198,15 +200,23 @@ def reproduce(
     try:
         pattern = re.compile("" if match is None else match)
     except re.error as error:
-        raise ValueError(f"match is not a regular expression ({error}). For plain text use re.escape.") from None
-    wanted = "a failure" + (f" of kind {kind!r}" if kind else "") + (f" matching {pattern.pattern!r}" if match else "")
+        raise ValueError(
+            f"match is not a regular expression ({error}). For plain text use re.escape."
+        ) from None
+    wanted = (
+        "a failure"
+        + (f" of kind {kind!r}" if kind else "")
+        + (f" matching {pattern.pattern!r}" if match else "")
+    )
     try:
         launch(fn, *args, **launch_options)
     except RankFailure as failure:
         texts = (failure.message, failure.kind, failure.kind.capitalize())
         if kind in (None, failure.kind) and any(map(pattern.search, texts)):
             return failure.with_traceback(None)
-        raise NotReproduced(f"Expected {wanted}, but the run failed in another way:\n\n{failure}", failure) from None
+        raise NotReproduced(
+            f"Expected {wanted}, but the run failed in another way:\n\n{failure}", failure
+        ) from None
     raise NotReproduced(f"Expected {wanted}, but the run passed on every rank.")
 
 

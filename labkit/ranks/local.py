@@ -89,7 +89,9 @@ class LocalSite:
             return
         key = rank, "watch" if message.kind == "probe" else "calls"
         if key in self._channels and not self._channels[key].send(message):
-            self._selector.modify(self._channels[key].socket, selectors.EVENT_READ | selectors.EVENT_WRITE, key)
+            self._selector.modify(
+                self._channels[key].socket, selectors.EVENT_READ | selectors.EVENT_WRITE, key
+            )
 
     def poll(self, timeout: float) -> list[Event]:
         """What has happened. A rank's output always comes before the message or exit that followed it."""

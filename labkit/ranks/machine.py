@@ -25,8 +25,12 @@ def gpus(device: str) -> int:
 
     found = torch.cuda.device_count()  # asks NVML, so the caller gets no CUDA context
     if device == "cuda" and not found:
-        why = "torch sees no GPU" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
-        raise ValueError(f"device='cuda' needs a GPU, and {why}. Use device='cpu', or 'auto' to take what there is.")
+        why = (
+            "torch sees no GPU" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
+        )
+        raise ValueError(
+            f"device='cuda' needs a GPU, and {why}. Use device='cpu', or 'auto' to take what there is."
+        )
     return found
 
 

@@ -33,7 +33,6 @@ class Outbound:
         for number, value in enumerate(args, 1):
             survey.take(value, f"argument {number}")
         survey.names.update(("__main__", name) for name in getattr(fn, "labkit_globals", ()))
-        survey.filenames.update(getattr(fn, "labkit_filenames", ()))
         changed = self._changed(survey)
         sources = {name: places.source_of(name) for name in survey.filenames - self._filenames}
 
@@ -99,7 +98,7 @@ class _Survey:
             ) from None
         self._code.update(data.code)
         self.names |= code.names
-        self.filenames |= code.filenames
+        self.filenames |= code.filenames | data.filenames
         checksum = 0
         for frame in data.frames() if label.startswith("the global") else ():
             checksum = zlib.crc32(frame, checksum)

@@ -131,7 +131,9 @@ class Output:
             self._print(ranks, item)
         else:
             if self._shown[False] == SHOWN_LINES + 1:
-                print(f"[labkit] That was {SHOWN_LINES} lines. The last {SHOWN_AT_END} follow when the run ends.")
+                print(
+                    f"[labkit] That was {SHOWN_LINES} lines. The last {SHOWN_AT_END} follow when the run ends."
+                )
             self._last.append((ranks, item))
 
     def _display(self, ranks: list[int], value: Any) -> None:

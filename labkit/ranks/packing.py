@@ -8,6 +8,7 @@ Here it is bound to the module of the same name on the other side, and `namespac
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -41,6 +42,9 @@ class Packer(cloudpickle.Pickler):
         return [self._stream.getvalue(), *(buffer.raw() for buffer in self._buffers)]
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the filename that tracebacks need
+            self.filenames.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
         if not isinstance(value, type | types.FunctionType):
             return tensors.reduce(value)
         if isinstance(value, type) and value in received_classes:
@@ -58,7 +62,6 @@ class Packer(cloudpickle.Pickler):
         return reduced
 
     def _without_globals(self, function: types.FunctionType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-        self.filenames.add(function.__code__.co_filename)
         home = function.__globals__.get("__name__", "")
         if not travels(home) or vars(sys.modules[home]) is not function.__globals__:
             return reduced

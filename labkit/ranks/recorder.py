@@ -82,7 +82,9 @@ def collectives(with_places: bool = False) -> tuple[Collective, ...]:
         for entry in pickle.loads(getattr(c10d, dump)(True, with_places, False)).get("entries", ())
     ]
     world = dist.distributed_c10d._world
-    members = {name: tuple(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
+    members = {
+        name: tuple(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())
+    }
     return tuple(
         _collective(entry, members)
         for entry in entries

@@ -55,7 +55,9 @@ class Transfer:
 
     def __str__(self) -> str:
         peer = "any rank" if self.peer is None else f"rank {self.peer}"
-        return f"{self.op} {'to' if self.op == 'send' else 'from'} {peer}" + f" with tag {self.tag}" * bool(self.tag)
+        return f"{self.op} {'to' if self.op == 'send' else 'from'} {peer}" + f" with tag {self.tag}" * bool(
+            self.tag
+        )
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class RankState:
     @property
     def doing(self) -> str:
         detail = self.detail.partition("\n")[0]
-        joint = " in " if self.status == "waiting" else ": " if self.status == "crashed" else " "
+        joint = {"waiting": " in ", "crashed": ": "}.get(self.status, " ")
         return self.status + (joint + detail if detail else "")
 
     def __str__(self) -> str:

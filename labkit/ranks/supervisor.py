@@ -104,7 +104,9 @@ class Supervisor:
         self._pump_until(lambda: not self._unanswered, patience)
         if self._unanswered:
             self._ask_for_stacks()
-            self._pump_until(lambda: not self._unanswered, patience * (10 if self._all_returned_or_raised() else 1))
+            self._pump_until(
+                lambda: not self._unanswered, patience * (10 if self._all_returned_or_raised() else 1)
+            )
 
     def _all_returned_or_raised(self) -> bool:
         return all(fate.ended and not fate.dead for fate in self.fates)
@@ -146,7 +148,9 @@ class Supervisor:
         fate.exchange = message.body, message.frames
         offers = [other.exchange[1] for other in self.fates if other.exchange]
         if len(offers) == len(self.fates):
-            reply = Message("exchanged", list(map(len, offers)), [frame for offer in offers for frame in offer])
+            reply = Message(
+                "exchanged", list(map(len, offers)), [frame for offer in offers for frame in offer]
+            )
             for other in self.fates:
                 other.exchange = other.seen = None
                 self._site.send(other.rank, reply)

@@ -31,7 +31,9 @@ class Adopter:
         old, environment = self._last, {**new.environment, **self._fixed}
         for name in old.environment.keys() - environment.keys() - {"TORCH_FR_BUFFER_SIZE"}:
             os.environ.pop(name, None)
-        os.environ.update({name: text for name, text in environment.items() if old.environment.get(name) != text})
+        os.environ.update(
+            {name: text for name, text in environment.items() if old.environment.get(name) != text}
+        )
         if new.folder != old.folder:
             os.chdir(new.folder)
         if new.path != old.path:

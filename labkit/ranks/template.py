@@ -21,7 +21,12 @@ _READ_ON_IMPORT = (
     *("PYTHON", "LD_", "DYLD_", "MALLOC_", "LC_", "LANG"),
 )
 # Libraries write these into their own process's environment; that is no wish of the user's.
-_SET_BY_LIBRARIES = {"TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
+_SET_BY_LIBRARIES = {
+    "TORCHINDUCTOR_CACHE_DIR",
+    "CUDA_MODULE_LOADING",
+    "KMP_DUPLICATE_LIB_OK",
+    "KMP_INIT_AT_FORK",
+}
 RANK_ENVIRONMENT = {"MPLBACKEND": "module://labkit.ranks.figures", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 _RECORDS = "256"
 

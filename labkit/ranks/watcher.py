@@ -27,7 +27,9 @@ _UNRECORDED = ("new_group", "split_group", "monitored_barrier", "init_process_gr
 
 
 def start(channel: Channel, lifeline: int, folder: str) -> None:
-    threading.Thread(target=_watch, args=(channel, lifeline, folder), name="labkit-watcher", daemon=True).start()
+    threading.Thread(
+        target=_watch, args=(channel, lifeline, folder), name="labkit-watcher", daemon=True
+    ).start()
 
 
 def _watch(channel: Channel, lifeline: int, folder: str) -> None:
@@ -73,7 +75,9 @@ def snapshot(with_places: bool) -> Snapshot:
     )
 
 
-def _waits_in(top: FrameType, call: FrameType | None, pending: list[Collective], root: int | None) -> str | None:
+def _waits_in(
+    top: FrameType, call: FrameType | None, pending: list[Collective], root: int | None
+) -> str | None:
     """What the main thread may be blocked in. A pending asynchronous collective alone blocks nothing."""
     if recorder.is_wait(top):
         if transfer := recorder.awaited_transfer(top):

@@ -97,7 +97,11 @@ def _pack_result(value: Any) -> list[Any]:
         return packing.pack(value)
     except Exception as error:
         reason = packing.why_not(value, "the result") or f"the result cannot be pickled ({error})"
-        advice = "" if "leave the rank" in reason else " Return plain data instead: tensors, numbers, lists, dicts."
+        advice = (
+            ""
+            if "leave the rank" in reason
+            else " Return plain data instead: tensors, numbers, lists, dicts."
+        )
         raise TypeError(f"{reason[0].upper()}{reason[1:]}.{advice}") from None
 
 
