@@ -1,0 +1,183 @@
+"""On a rank: run the user's program a step at a time, describe what it yields, and hand over values.
+
+The program stays paused at its `yield` while the kernel reads, so nothing needs to be copied first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import inspect
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from labkit.diffs import layout
+from labkit.diffs.messages import Entry, Key, Manifest, Request
+from labkit.diffs.watch import Watch, dtype_name, peak, raw_bytes, whereabouts
+from labkit.engines import Held, Part, Span, read_model, read_modules, read_tensor
+from labkit.engines.regions import local_shape, numel
+
+_EXPECTED = "Return or yield a model, a tensor, a number, or a dict of them"
+_DONE = object()
+
+
+class Unusable(Exception):
+    """What the user's function gave cannot be compared."""
+
+
+class Program:
+    """The user's function on this rank."""
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], watch: Watch) -> None:
+        self._steps = _steps(fn, args)
+        self._watch = watch
+        self._rank = dist.get_rank()  # the program may destroy its group
+        self._tensors: dict[Key, Tensor] = {}
+        self._entries: dict[Key, Entry] = {}
+        self._precisions: set[str] = set()
+
+    def advance(self, record_outputs: bool) -> Manifest | str | None:
+        """Run to the next yield. None says that there is no more; text says why the result is unusable."""
+        self._tensors, self._entries = {}, {}
+        self._watch.outputs.clear()
+        self._watch.record_outputs = record_outputs
+        with self._watch.installed():
+            result = next(self._steps, _DONE)
+        if result is _DONE:
+            return None
+        try:
+            self._read(result, "")
+        except Unusable as problem:
+            return str(problem)
+        seen = self._watch.seen()
+        return Manifest(
+            self._entries, dataclasses.replace(seen, precisions=seen.precisions | self._precisions)
+        )
+
+    def fetch(self, requests: dict[int, list[Request]]) -> list[np.ndarray]:
+        """The stretches that are asked of this rank."""
+        wanted = requests.get(self._rank, [])
+        return [_array(self._tensors[key].reshape(-1)[start:stop]) for key, start, stop in wanted]
+
+    def _read(self, value: Any, name: str) -> None:
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                if item is not None:  # as `weight.grad` may be: the row is then missing
+                    self._read(item, _joined(name, str(key)))
+        elif isinstance(value, nn.Module):
+            self._read_model(value, name)
+        elif isinstance(value, Tensor):
+            self._read_held([read_tensor(name or "value", value)], "")
+        elif (
+            isinstance(value, numbers.Number | np.ndarray | np.bool_)
+            and np.asarray(value).dtype.kind in "biufc"
+        ):
+            held = read_tensor(name or "value", torch.from_numpy(np.array(value)))
+            self._add(
+                Key(held.name, "value"), held, held.value, "number" if isinstance(value, float) else None
+            )
+        else:
+            kind = "None" if value is None else f"a {type(value).__name__}"
+            advice = ' such as {"model": model, "loss": loss}.' if isinstance(value, tuple | list) else "."
+            raise Unusable(f"{kind}{f' under the key {name!r}' if name else ''}. {_EXPECTED}{advice}")
+
+    def _read_model(self, model: nn.Module, prefix: str) -> None:
+        self._read_held(read_model(model), prefix)
+        if self._watch.outputs:
+            paths = {module: path for path, module in reversed(read_modules(model, prefix))}
+            for module, output in self._watch.outputs.items():
+                if module in paths:
+                    held = read_tensor(paths[module], output)
+                    self._add(Key(held.name, "output"), held, held.value)
+
+    def _read_held(self, found: list[Held], prefix: str) -> None:
+        adaptive = self._watch.adaptive()
+        for held in found:
+            name, local = _joined(prefix, held.name), held.value.local
+            if local.is_meta:
+                raise Unusable(f"{name!r} on the meta device, where it has no values. Materialise it first.")
+            if Key(name, held.what) in self._entries:
+                raise Unusable(f"two tensors called {name!r}. Rename a key of the dict.")
+            facts: dict[str, Any] = {"aliases": tuple(_joined(prefix, alias) for alias in held.aliases)}
+            if held.grad is not None:
+                self._add(Key(name, "grad"), held, held.grad, **facts)
+            if held.what == "param":
+                self._precisions.add(dtype_name(held.compute_dtype))
+            if held.what != "buffer" and (start := self._watch.start_of(local)) is not None:
+                self._add(Key(name, "start"), held, dataclasses.replace(held.value, local=start), **facts)
+                facts["moved"] = peak(local.cpu() - start) if local.is_floating_point() else 0.0
+            state = adaptive.get(whereabouts(local)) if local.layout == torch.strided else None
+            if state and state.quiet.numel() == local.numel():
+                self._add(Key(name, "quiet"), held, dataclasses.replace(held.value, local=state.quiet))
+                facts["travel"] = state.travel
+            self._add(Key(name, held.what), held, held.value, **facts)
+
+    def _add(self, key: Key, held: Held, part: Part, dtype: str | None = None, **facts: Any) -> None:
+        local = self._tensors[key] = _in_order(held, part)
+        self._entries[key] = Entry(
+            shape=tuple(held.shape),
+            dtype=dtype or dtype_name(local.dtype),
+            engine=held.engine,
+            region=part.region,
+            partial=part.partial,
+            term=part.term,
+            digest=hashlib.sha1(raw_bytes(local), usedforsecurity=False).digest(),
+            peak=peak(local),
+            finite=not local.is_floating_point() or bool(local.float().isfinite().all()),
+            **facts,
+        )
+
+
+_program: Program
+
+
+def begin(is_reference: bool, fn: Callable[..., Any], *args: Any) -> None:
+    """Make `fn(*args)` this rank's program."""
+    global _program
+    _program = Program(fn, args, Watch(is_reference=is_reference, record_outputs=False))
+
+
+def advance(record_outputs: bool) -> Manifest | str | None:
+    """See `Program.advance`."""
+    return _program.advance(record_outputs)
+
+
+def fetch(requests: dict[int, list[Request]]) -> list[np.ndarray]:
+    """See `Program.fetch`."""
+    return _program.fetch(requests)
+
+
+def _steps(fn: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[Any]:
+    result = fn(*args)
+    if inspect.isgenerator(result):
+        yield from result
+    else:
+        yield result
+
+
+def _in_order(held: Held, part: Part) -> Tensor:
+    """The part's elements in the order that they have in the whole."""
+    local = part.local.to_dense().contiguous()
+    if local.numel() != numel(part.region):
+        raise Unusable(
+            f"{held.name!r} with a shard of shape {tuple(local.shape)}, where its whole shape {held.shape} "
+            f"implies {local_shape(part.region)}. Give DTensor.from_local shape= and stride=."
+        )
+    if isinstance(part.region, Span) and layout.is_scattered(part.region):
+        return local.view(-1)[np.argsort(layout.positions(part.region, held.shape))]
+    return local
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    narrow = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16
+    return (tensor.float() if narrow else tensor).numpy(force=True)

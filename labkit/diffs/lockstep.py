@@ -1,0 +1,115 @@
+"""Run a distributed program and its reference side by side, a step at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from labkit.diffs.keep import Keeper
+from labkit.diffs.notes import Notes
+from labkit.diffs.outputs import first_departing
+from labkit.diffs.result import Diff
+from labkit.diffs.rows import Row
+from labkit.diffs.sides import Side
+from labkit.diffs.steps import Step
+from labkit.style import count
+
+if TYPE_CHECKING:
+    from labkit.ranks import Group
+
+
+def compare(
+    fn: Callable[..., Any],
+    *args: Any,
+    reference: Callable[..., Any],
+    seed: int | None = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    modules: bool = False,
+    **launch_options: Any,
+) -> Diff:
+    """Run `fn(*args)` on the ranks and `reference(*args)` in one process, and judge each tensor they give.
+
+    Each side returns a model, a tensor, a number or a dict of them, or yields one for each step. Weights,
+    their gradients and buffers are rebuilt from the shards and matched by their names in the unwrapped model.
+
+        labkit.compare(sharded, batch, reference=single, world_size=4).assert_ok()
+
+    A tensor matches if no element is further from the reference's than `atol + rtol * abs(reference).max()`.
+    By default both follow the precision that the program computes in. With `modules=True` the modules'
+    outputs are compared too, and `first_module` names the first that departs. Other options are `launch`'s.
+    A failure on either side raises `RankFailure`.
+    """
+    from labkit.ranks import Group
+
+    _check(fn, reference, rtol, atol)
+    alone = {name: value for name, value in launch_options.items() if name != "cluster"} | {"world_size": 1}
+    with Group(seed=seed, **launch_options) as many, Group(seed=seed, **alone) as one:
+        one.label = "reference"
+        one._lasting = many._lasting = False  # after a failure there is no next call to speak of
+        sides = _begin(one, many, reference, fn, args)
+        notes = Notes(many.world_size, reference_is_fn=reference is fn)
+        with np.errstate(all="ignore"):  # NaN and inf are findings here
+            return _follow(sides, notes, many.world_size, rtol, atol, modules)
+
+
+def _begin(
+    one: Group, many: Group, reference: Callable[..., Any], fn: Callable[..., Any], args: tuple[Any, ...]
+) -> tuple[Side, Side]:
+    single = Side(one, "reference", "compare: the reference failed, in its group of one.")
+    ranks = Side(
+        many, "fn", f"compare: the distributed side (fn) failed, on {count(many.world_size, 'rank')}."
+    )
+    single.call("begin", True, reference, *args)
+    ranks.call("begin", False, fn, *args)
+    return single, ranks
+
+
+def _follow(
+    sides: tuple[Side, Side],
+    notes: Notes,
+    world_size: int,
+    rtol: float | None,
+    atol: float | None,
+    modules: bool,
+) -> Diff:
+    rows: list[Row] = []
+    keeper = Keeper()
+    module: tuple[str, int] | None = None
+    for number in itertools.count():
+        going = [side.advance(modules and module is None) for side in sides]
+        if not any(going):
+            break
+        notes.observe(*sides, number)
+        step = Step(sides, number, world_size, rtol, atol)
+        rows += step.rows(keeper)
+        if number == 0:
+            notes.different_start = step.different_starts(rows)
+        if (name := first_departing(sides, step.tolerances)) is not None:
+            module = name, number
+        if not all(going):
+            short, long = ("fn", "the reference") if going[0] else ("The reference", "fn")
+            notes.ended = f"{short} stopped after {count(number, 'step')} and {long} went on."
+            break
+    return Diff(rows, notes.written(rows), world_size, random=notes.random, module=module)
+
+
+def _check(fn: object, reference: object, rtol: object, atol: object) -> None:
+    for name, given in (("fn", fn), ("reference", reference)):
+        if not callable(given) or any(
+            kind.__module__ == "torch.nn.modules.module" for kind in type(given).mro()
+        ):
+            raise TypeError(
+                f"compare: {name} must be a function that builds and runs the model, and this is a "
+                f"{type(given).__name__}. Pass the function itself, without calling it."
+            )
+    for name, given in (("rtol", rtol), ("atol", atol)):
+        if given is not None and not (isinstance(given, numbers.Real) and 0 <= float(given) < math.inf):
+            raise ValueError(
+                f"compare: {name} must be a number from 0 up, or None to follow the dtype, not {given!r}."
+            )

@@ -1,0 +1,192 @@
+"""The result of a comparison: plain data that can be asked, printed and drawn."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from labkit import style
+from labkit.diffs.rows import NOUNS, Row, label
+from labkit.style import count
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_LINES = 24
+_RANDOM = (
+    "The forward pass drew random numbers, as dropout does, and the ranks' draws are not the reference's. "
+    "Compare with dropout off: p=0, or model.eval()."
+)
+
+
+class Diff(style.Drawn):
+    """How a distributed program differs from one process."""
+
+    def __init__(
+        self,
+        rows: list[Row],
+        notes: list[str],
+        world_size: int,
+        *,
+        random: bool,
+        module: tuple[str, int] | None,
+    ) -> None:
+        self.rows = rows
+        self.notes = notes
+        self.world_size = world_size
+        self._random, self._module = random, module
+
+    @property
+    def ok(self) -> bool:
+        """Whether something was compared, and all of it matches."""
+        return self.verdicts == {"match"}
+
+    @property
+    def verdicts(self) -> set[str]:
+        """The verdicts that occur."""
+        return {row.verdict for row in self.rows}
+
+    @property
+    def first(self) -> Row | None:
+        """The first row that does not match: by step, then values, buffers, gradients and weights."""
+        return next((row for row in self.rows if row.verdict != "match"), None)
+
+    @property
+    def first_module(self) -> str | None:
+        """With `modules=True`, the path of the first module whose output departs. The root's is ""."""
+        return self._module[0] if self._module else None
+
+    @property
+    def hints(self) -> list[str]:
+        """What the differences suggest."""
+        found = []
+        if self._module:
+            found.append(
+                f"The first module whose output departs is {self._module[0] or 'the root'}{self._when()}."
+            )
+        if (first := self.first) is None:
+            return found
+        if self._random and self.verdicts & {"differs", "unsynced", "scaled"}:
+            found.append(_RANDOM)
+        causes = [row for row in self.rows if row.step == first.step and row._advice]
+        if any(row.what == "grad" for row in causes):  # the weights' departure follows from it
+            causes = [row for row in causes if row.what != "param"]
+        return [*found, *dict.fromkeys(row._advice for row in causes)]
+
+    def assert_ok(self) -> None:
+        """Raise an AssertionError that names the step, the tensor and the difference, unless `ok`."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def row(self, name: str, what: str | None = None, step: int | None = None) -> Row:
+        """The row of that tensor. If several fit: the first that departs, or else the latest gradient."""
+        rows = self._find(name, what, step)
+        return _telling(rows)
+
+    def plot(self, name: str | None = None, *, what: str | None = None, step: int | None = None) -> Figure:
+        """The summary, or a close-up of the tensor that `row` would give."""
+        from labkit.diffs.closeup import draw_closeup
+        from labkit.diffs.summary import draw_summary
+
+        if name is None:
+            rows = self._narrowed(self.rows, what, step, "this comparison")
+            return draw_summary(rows, self._headline(rows), self.hints, self.notes)
+        rows = self._find(name, what, step)
+        drawable = [row for row in rows if row._sketch is not None]
+        if not drawable:
+            kept = [row.step for row in self._find(name, rows[0].what, None) if row._sketch is not None]
+            why = (
+                f"To save memory, close-ups were kept only for step {style.spans(kept)}."
+                if kept
+                else rows[0].hint
+            )
+            raise LookupError(f"There is nothing to draw of {label(rows[0])} at step {rows[0].step}. {why}")
+        return draw_closeup(_telling(drawable), several_steps=self.rows[-1].step > 0)
+
+    def __str__(self) -> str:
+        lines = [self._headline(self.rows)]
+        if self.rows:
+            lines += ["", self._table()]
+        if said := [*(f"hint: {hint}" for hint in self.hints), *(f"note: {note}" for note in self.notes)]:
+            lines += ["", *said]
+        return "\n".join(lines)
+
+    def _when(self) -> str:
+        return f", at step {self._module[1]}" if self._module and self.rows and self.rows[-1].step else ""
+
+    def _headline(self, rows: list[Row]) -> str:
+        if not rows:
+            return "Nothing was compared"
+        tensors = {(row.name, row.what) for row in rows}
+        departing = {(row.name, row.what) for row in rows if row.verdict != "match"}
+        steps = len({row.step for row in rows})
+        if not departing:
+            kinds = Counter(what for _, what in dict.fromkeys((row.name, row.what) for row in rows))
+            *most, last = (count(number, NOUNS[what]) for what, number in kinds.items())
+            listed = f"{', '.join(most)} and {last}" if most else last
+            over = f" over {steps} steps" if steps > 1 else ""
+            return f"Equal to one process on {count(self.world_size, 'rank')}: {listed}{over}"
+        first = next(row for row in rows if row.verdict != "match")
+        when = f" at step {first.step}" if self.rows[-1].step else ""
+        if len(departing) == 1:
+            return f"{label(first)} departs{when}: {first.hint}"
+        return (
+            f"{len(departing):,} of {len(tensors):,} tensors depart, first {label(first)}{when}: {first.hint}"
+        )
+
+    def _table(self) -> str:
+        """A line a tensor, for its first departure or else its last step."""
+        by_tensor: dict[tuple[str, str], list[Row]] = {}
+        for row in self.rows:
+            by_tensor.setdefault((row.name, row.what), []).append(row)
+        rows = sorted(map(_telling, by_tensor.values()), key=lambda row: (row.verdict == "match", row.step))
+        cells = [
+            [r.name, r.what, r.step, r.verdict, _number(r.max_abs), _number(r.scale), r.hint]
+            for r in rows[:_MOST_LINES]
+        ]
+        text = style.table(["name", "what", "step", "verdict", "max_abs", "scale", ""], cells)
+        rest = Counter(row.verdict for row in rows[_MOST_LINES:])
+        more = ", ".join(f"{number:,} {verdict}" for verdict, number in rest.items())
+        return f"{text}\n... and {rest.total():,} more in .rows: {more}" if rest else text
+
+    def _find(self, name: str, what: str | None, step: int | None) -> list[Row]:
+        """Rows by name, by `name.grad`, or by an ending that only one name has."""
+        names = list(dict.fromkeys(row.name for row in self.rows))
+        if not isinstance(name, str):
+            raise TypeError(
+                f"A tensor is chosen by its name, such as {''.join(names[:1])!r}, not by {name!r}."
+            )
+        fitting = [name] if name in names else [each for each in names if each.endswith(f".{name}")]
+        if not fitting and name.endswith(".grad") and what in (None, "grad"):
+            return self._find(name.removesuffix(".grad"), "grad", step)
+        if len(fitting) != 1:
+            near = fitting or difflib.get_close_matches(name, names, n=8, cutoff=0) or ["none"]
+            problem = "Several tensors' names end in" if fitting else "No tensor is called"
+            raise LookupError(f"{problem} {name!r}. The nearest names: {', '.join(near[:8])}.")
+        return self._narrowed([row for row in self.rows if row.name == fitting[0]], what, step, fitting[0])
+
+    def _narrowed(self, rows: list[Row], what: str | None, step: int | None, subject: str) -> list[Row]:
+        if what is not None:
+            kinds = sorted({row.what for row in rows})
+            if what not in kinds:
+                raise LookupError(f"what={what!r} is not among the rows of {subject}. Choose from {kinds}.")
+            rows = [row for row in rows if row.what == what]
+        if step is not None:
+            steps = sorted({row.step for row in rows})
+            if step not in range(-len(steps), 0) and step not in steps:
+                raise LookupError(
+                    f"There is no step {step!r} of {subject}. Its steps are {style.spans(steps)}."
+                )
+            rows = [row for row in rows if row.step == (steps[step] if step < 0 else step)]
+        return rows
+
+
+def _telling(rows: list[Row]) -> Row:
+    departing = (row for row in rows if row.verdict != "match")
+    return next(departing, None) or max(rows, key=lambda row: (row.step, row.what == "grad"))
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2g}"

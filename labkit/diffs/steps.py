@@ -1,0 +1,106 @@
+"""Judge everything that the two sides hold at one step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from labkit.diffs.keep import Keeper
+from labkit.diffs.measure import STRETCH, Pair
+from labkit.diffs.messages import Key
+from labkit.diffs.rows import Row
+from labkit.diffs.sides import Side, Spread
+from labkit.diffs.tolerance import Tolerances
+from labkit.diffs.verdicts import Judgement, judge_unpaired
+
+# Causes before their effects: the forward pass, then the backward pass, then the update.
+_IN_ORDER = ("value", "buffer", "grad", "param")
+
+
+class _Match(NamedTuple):
+    key: Key
+    reference: Spread | None
+    ranks: Spread | None
+
+
+class Step:
+    """Both sides, paused at the same yield."""
+
+    def __init__(
+        self, sides: tuple[Side, Side], number: int, world_size: int, rtol: float | None, atol: float | None
+    ) -> None:
+        self._sides, self._number, self._world_size = sides, number, world_size
+        seen = [manifest.seen for side in sides for manifest in side.manifests.values()]
+        self.tolerances = Tolerances(sides[0].tensors, seen, number, rtol, atol)
+        self._updated = any(each.updates for each in seen)
+
+    def rows(self, keeper: Keeper) -> list[Row]:
+        """A row for each tensor of either side."""
+        rows = []
+        for key, reference, ranks in self._prefetched(self._matches(_IN_ORDER)):
+            if row := judge_unpaired(key.name, key.what, self._number, reference, ranks):
+                keeper.keep_unpaired(row, self._sides, reference, ranks)
+            else:
+                assert reference is not None and ranks is not None
+                pair = Pair(self._sides, reference, ranks, self.tolerances.of(reference, ranks))
+                row = Judgement(pair, self._world_size).row(key.name, key.what, self._number)
+                keeper.keep(row, pair)
+            rows.append(row)
+        return rows
+
+    def different_starts(self, rows: list[Row]) -> list[str]:
+        """The weights that depart in these rows and did so before they were first used."""
+        suspects = [row for row in rows if row.what == "param" and row.verdict != "match" and row.max_abs]
+        names = {row.name for row in suspects}
+        verdicts = {}
+        for key, reference, ranks in self._prefetched(
+            [m for m in self._matches(("start",)) if m.key.name in names]
+        ):
+            if reference and ranks and not judge_unpaired(key.name, key.what, 0, reference, ranks):
+                pair = Pair(self._sides, reference, ranks, self.tolerances.of(reference, ranks))
+                verdicts[key.name] = Judgement(pair, self._world_size).row(key.name, key.what, 0).verdict
+        has_gradient = {row.name for row in rows if row.what == "grad"}  # or it may have been updated by hand
+        return [
+            row.name
+            for row in suspects
+            if verdicts.get(row.name, "match" if self._updated or row.name in has_gradient else "") != "match"
+        ]
+
+    def _matches(self, kinds: tuple[str, ...]) -> list[_Match]:
+        """Pair tensors by name. A weight that is tied on one side only answers to each of its names there."""
+        reference, ranks = (side.tensors for side in self._sides)
+        known = [
+            {Key(alias, key.what): spread for key, spread in side.items() for alias in spread.first.aliases}
+            | side
+            for side in (reference, ranks)
+        ]
+        keys = [key for what in kinds for key in reference | ranks if key.what == what]
+        return [_Match(key, known[0].get(key), known[1].get(key)) for key in keys]
+
+    def _prefetched(self, matches: list[_Match]) -> Iterator[_Match]:
+        """The same matches, with the values of small ones fetched a batch at a time."""
+        batch: list[_Match] = []
+        load = 0
+        for match in matches:
+            if batch and load + _load(match) > 2 * STRETCH:
+                yield from self._fetched(batch)
+                batch, load = [], 0
+            batch.append(match)
+            load += _load(match)
+        yield from self._fetched(batch)
+
+    def _fetched(self, batch: list[_Match]) -> list[_Match]:
+        single, many = self._sides
+        small = [match for match in batch if _load(match) <= STRETCH]
+        quiet = [
+            single.tensors.get(Key(key.name, "quiet"))
+            for key, _, _ in small
+            if key.what in ("param", "value")
+        ]
+        single.prefetch(filter(None, [*(match.reference for match in small), *quiet]))
+        many.prefetch(match.ranks for match in small if match.ranks and match.ranks.shapes_agree)
+        return batch
+
+
+def _load(match: _Match) -> int:
+    return max(spread.numel * len(spread.copies) for spread in (match.reference, match.ranks) if spread)

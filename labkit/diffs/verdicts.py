@@ -1,0 +1,117 @@
+"""From measures to a verdict: the first of `VERDICTS` that applies."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+from labkit.diffs import words
+from labkit.diffs.measure import Pair, Pattern, find_pattern, measure
+from labkit.diffs.rows import Row
+from labkit.diffs.sides import Spread
+from labkit.diffs.words import Words
+from labkit.style import ranks_label
+
+
+def judge_unpaired(
+    name: str, what: str, step: int, reference: Spread | None, ranks: Spread | None
+) -> Row | None:
+    """The row of a tensor whose elements cannot be paired with the reference's, or None if they can."""
+    present = reference or ranks
+    assert present is not None
+    if reference is None or ranks is None:
+        verdict, said = "missing", words.missing(what, on_ranks=ranks is not None)
+        if what == "grad" and present.peak == 0 and present.finite:
+            verdict, said = "match", Words("no gradient on one side, and zeros on the other")
+    elif not ranks.shapes_agree:
+        verdict, said = "unsynced", words.shapes(reference, ranks)
+    elif ranks.shape != reference.shape:
+        verdict, said = "differs", words.shapes(reference, ranks)
+    elif not ranks.complete:
+        verdict, said = "missing", Words(f"only the shards of {ranks_label(ranks.entries)} were returned")
+    else:
+        return None
+    row = Row(name, what, step, verdict, present.shape, scale=reference.peak if reference else 0.0)
+    row.max_abs = 0.0 if verdict == "match" else None
+    return _worded(row, said)
+
+
+class Judgement:
+    """One tensor whose elements pair up with the reference's."""
+
+    def __init__(self, pair: Pair, world_size: int) -> None:
+        self._pair, self._world_size = pair, world_size
+        self._tolerance = pair.tolerance
+        self._measures = measure(pair)
+
+    def row(self, name: str, what: str, step: int) -> Row:
+        """The verdict, with the pattern in words."""
+        verdict, factor, said = self._decide(what)
+        reference, found = self._pair.reference, self._measures
+        numbers = found.max_abs, reference.peak, self._tolerance.error, factor, found.left_out
+        return _worded(Row(name, what, step, verdict, reference.shape, *numbers), said)
+
+    def _decide(self, what: str) -> tuple[str, float | None, Words]:
+        found, ranks = self._measures, self._pair.ranks
+        if found.nonfinite:
+            return "nonfinite", None, words.nonfinite(found.nonfinite_ranks)
+        if found.spread > self._tolerance.spread:
+            factor = 1.0 if self._close(self._pattern.mean_excess) else self._factor
+            return "unsynced", factor, words.unsynced(what, ranks, self._pattern, factor, self._world_size)
+        if self._close(found.excess):
+            return "match", None, Words("")
+        if self._is_noise():
+            return "match", None, Words("zero up to the rounding of larger tensors")
+        if self._factor is not None:
+            return "scaled", self._factor, words.scaled(what, self._factor, self._world_size)
+        return "differs", None, words.differs(what, self._pair.reference, ranks, self._pattern)
+
+    @cached_property
+    def _pattern(self) -> Pattern:
+        return find_pattern(self._pair, self._measures)
+
+    def _close(self, excess: float) -> bool:
+        """In low precision a flipped ReLU moves a few elements far, so a small error overall also passes."""
+        found, overall = self._measures, self._tolerance.overall
+        if excess <= self._tolerance.error:
+            return True
+        return (
+            bool(overall)
+            and self._pair.reference.key.what in ("grad", "param")
+            and found.relative <= overall
+            and abs(found.factor - 1) <= overall / 3
+            and excess <= 12 * self._tolerance.error
+        )
+
+    def _is_noise(self) -> bool:
+        """Under the model's rounding, and without the structure that a fault in a tiny tensor would have."""
+        if self._measures.excess > self._tolerance.floor:
+            return False
+        numel = self._pair.reference.numel
+        if self._factor is not None and numel > 2:
+            return False
+        return self._measures.relative > 0.3 or self._pattern.touched > numel / 2
+
+    @cached_property
+    def _factor(self) -> float | None:
+        """The constant by which the ranks' mean is the reference, if there is one."""
+        found, pattern, tolerance = self._measures, self._pattern, self._tolerance
+        factor = found.factor
+        if not math.isfinite(factor) or factor == 0 or not found.reference_squares:
+            return None
+        unexplained = math.sqrt(pattern.residual_squares / found.reference_squares)
+        fits = pattern.residual <= tolerance.error * abs(factor) or unexplained <= tolerance.overall * abs(
+            factor
+        )
+        if not fits or pattern.residual_squares > found.error_squares / 4:
+            return None
+        precision = min(tolerance.error / self._pair.reference.peak, 0.05)
+        exact = (self._world_size, 1 / self._world_size, self._world_size**2, self._world_size**-2)
+        return next(
+            (float(each) for each in exact if each != 1 and abs(factor / each - 1) <= precision), factor
+        )
+
+
+def _worded(row: Row, said: Words) -> Row:
+    row.hint, row._brief, row._advice = said.hint, said.brief, said.advice
+    return row
