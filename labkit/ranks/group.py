@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import re
 import sys
@@ -16,7 +17,7 @@ from labkit.ranks.failure import KINDS, NotReproduced, RankFailure
 from labkit.ranks.local import LocalSite, Site
 from labkit.ranks.namespace import Outbound
 from labkit.ranks.options import LaunchOptions
-from labkit.ranks.plan import Plan, Surroundings, backend_for
+from labkit.ranks.plan import Plan, Share, Surroundings, backend_for
 from labkit.ranks.supervisor import Supervisor
 from labkit.style import count
 
@@ -62,7 +63,7 @@ class Group:
 
     def __init__(self, **launch_options: Unpack[LaunchOptions]) -> None:
         self._options = options.checked(launch_options)
-        self._gpus = 0 if self._options.cluster else machine.gpus(self._options.device)
+        self._gpus = 0 if self._options.cluster is not None else machine.gpus(self._options.device)
         self.label = "rank"
         self._lasting = True
         self._site: Site | None = None
@@ -73,6 +74,13 @@ class Group:
     @property
     def world_size(self) -> int:
         return self._options.world_size
+
+    @property
+    def _running(self) -> bool:
+        return self._site is not None
+
+    def _set_timeout(self, seconds: float | None) -> None:
+        self._options = dataclasses.replace(self._options, timeout=options.check_timeout(seconds))
 
     def run(self, fn: Callable[..., Value], /, *args: Any) -> Run[Value]:
         """Call `fn(*args)` on every rank."""
@@ -114,7 +122,7 @@ class Group:
 
     def _start(self) -> Site:
         asked = self._options
-        if asked.cluster:
+        if asked.cluster is not None:
             from labkit.ranks.cluster import ClusterSite
 
             self._site = ClusterSite(asked)
@@ -123,7 +131,7 @@ class Group:
                 _tell(
                     f"{asked.world_size} ranks share {count(self._gpus, 'GPU')}, so they talk over gloo, not NCCL."
                 )
-            plan = Plan(
+            share = Share(
                 ranks=range(asked.world_size),
                 world_size=asked.world_size,
                 gpus=self._gpus,
@@ -131,9 +139,8 @@ class Group:
                 seed=asked.seed,
                 threads=asked.threads,
                 preloads=tuple(template.preloads),
-                surroundings=Surroundings.here(),
-                temporary=tempfile.gettempdir(),
             )
+            plan = Plan(share, Surroundings.here(), tempfile.gettempdir())
             self._site = LocalSite(plan, options.start_method(asked.start_method))
         self._finalizer = weakref.finalize(self, self._site.close)
         return self._site

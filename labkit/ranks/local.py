@@ -35,18 +35,18 @@ class LocalSite:
     one_machine = True
 
     def __init__(self, plan: Plan, method: str) -> None:
-        machine.check_room(len(plan.ranks), method)
+        machine.check_room(len(plan.share.ranks), method)
         self._owner = os.getpid()
         self._selector = selectors.PollSelector()
         self._channels: dict[tuple[int, str], Channel] = {}
         self._streams: dict[tuple[int, str], int] = {}
         self._pids: dict[int, int] = {}
-        self._alive = set(plan.ranks)
+        self._alive = set(plan.share.ranks)
         self._folder = ""
         self._surroundings = plan.surroundings
         self._template = template.current(method).ask(Message("start", plan))
         try:
-            for rank in plan.ranks:
+            for rank in plan.share.ranks:
                 self._connect(rank)
                 self.send(rank, Message("plan", plan))
         except BaseException:

@@ -6,6 +6,7 @@ to their copy lasts. A name that the ranks assigned themselves is never overwrit
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 import zlib
@@ -23,6 +24,7 @@ class Outbound:
 
     def __init__(self) -> None:
         self.theirs: set[Name] = set()  # assigned on every rank
+        self.withheld: dict[str, str] = {}  # and why
         self._given: dict[Name, tuple[Any, int]] = {}
         self._filenames: set[str] = set()
 
@@ -32,8 +34,9 @@ class Outbound:
         survey.take(fn, "the function")
         for number, value in enumerate(args, 1):
             survey.take(value, f"argument {number}")
-        survey.names.update(("__main__", name) for name in getattr(fn, "labkit_globals", ()))
-        changed = self._changed(survey)
+        maybe = {("__main__", name) for name in getattr(fn, "labkit_globals", ())}
+        survey.names |= maybe
+        changed = self._changed(survey, maybe)
         sources = {name: places.source_of(name) for name in survey.filenames - self._filenames}
 
         packer = Packer()
@@ -46,7 +49,8 @@ class Outbound:
         self._filenames.update(sources)
         return packer.frames()
 
-    def _changed(self, survey: _Survey) -> dict[Name, tuple[Any, int]]:
+    def _changed(self, survey: _Survey, maybe: set[Name]) -> dict[Name, tuple[Any, int]]:
+        """A cell may never read the names in `maybe`, so one that cannot go is only withheld."""
         changed = {}
         seen = set(self.theirs)
         while fresh := survey.names - seen:
@@ -55,7 +59,13 @@ class Outbound:
                 value = vars(sys.modules[name[0]]).get(name[1], _ABSENT)
                 if value is _ABSENT or _is_shells(name, value):
                     continue
-                checksum = survey.take(value, f"the global {name[1]}")
+                try:
+                    checksum = _checksum(survey.take(value, f"the global {name[1]}"))
+                except TypeError as error:
+                    if name not in maybe:
+                        raise
+                    self.withheld[name[1]] = str(error)
+                    continue
                 before, checksum_before = self._given.get(name, (_ABSENT, 0))
                 if before is not value or checksum != checksum_before:
                     changed[name] = value, checksum
@@ -83,8 +93,8 @@ class _Survey:
         self.filenames: set[str] = set()
         self._code: dict[int, Any] = {}
 
-    def take(self, value: Any, label: str) -> int:
-        """Note what the value needs, and return a checksum of its data."""
+    def take(self, value: Any, label: str) -> list[Any]:
+        """Note what the value needs, and return the frames of its data."""
         try:
             data = _DataPacker()
             data.dump(value)
@@ -99,10 +109,11 @@ class _Survey:
         self._code.update(data.code)
         self.names |= code.names
         self.filenames |= code.filenames | data.filenames
-        checksum = 0
-        for frame in data.frames() if label.startswith("the global") else ():
-            checksum = zlib.crc32(frame, checksum)
-        return checksum
+        return data.frames()
+
+
+def _checksum(frames: Sequence[Any]) -> int:
+    return functools.reduce(lambda checksum, frame: zlib.crc32(frame, checksum), frames, 0)
 
 
 class _DataPacker(Packer):

@@ -45,10 +45,12 @@ def checked(given: LaunchOptions) -> Options:
         )
     cluster, seed, method = given.get("cluster"), given.get("seed"), given.get("start_method")
     return Options(
-        world_size=check_world_size(given.get("world_size", 2), sys.maxsize if cluster else MAX_WORLD_SIZE),
+        world_size=check_world_size(
+            given.get("world_size", 2), MAX_WORLD_SIZE if cluster is None else sys.maxsize
+        ),
         device=check_device(given.get("device", "cpu")),
         seed=None if seed is None else _whole("seed", seed, 0, 2**64 - 1),
-        timeout=_seconds(given.get("timeout")),
+        timeout=check_timeout(given.get("timeout")),
         threads=_whole("threads", given.get("threads", 1), 1, 1024),
         start_method=None if method is None else start_method(method),
         cluster=cluster,
@@ -89,7 +91,7 @@ def _whole(name: str, value: object, low: int, high: int) -> int:
     return number
 
 
-def _seconds(timeout: object) -> float | None:
+def check_timeout(timeout: object) -> float | None:
     if timeout is None:
         return None
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):

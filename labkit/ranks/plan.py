@@ -34,17 +34,24 @@ class Rendezvous:
 
 
 @dataclass(frozen=True)
-class Plan:
-    ranks: range  # those on this machine
+class Share:
+    """One machine's part of a group."""
+
+    ranks: range
     world_size: int
     gpus: int  # on this machine; 0 for the CPU
     backend: str
     seed: int | None
     threads: int
     preloads: tuple[str, ...]
+    rendezvous: Rendezvous | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    share: Share
     surroundings: Surroundings
     temporary: str  # where the group's private folder goes
-    rendezvous: Rendezvous | None = None
 
 
 def backend_for(machines: list[tuple[int, int]]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from labkit.ranks.plan import Plan
+from labkit.ranks.plan import Share
 
 _init_process_group = dist.init_process_group
 
@@ -19,11 +19,11 @@ _init_process_group = dist.init_process_group
 class DefaultGroup:
     current: DefaultGroup | None = None
 
-    def __init__(self, plan: Plan, rank: int, folder: str, device: torch.device) -> None:
-        self._plan, self._rank, self._device = plan, rank, device
+    def __init__(self, share: Share, rank: int, folder: str, device: torch.device) -> None:
+        self._share, self._rank, self._device = share, rank, device
         self._generation = 0
         self._claimed = False
-        if meeting := plan.rendezvous:
+        if meeting := share.rendezvous:
             self._store: dist.Store = dist.TCPStore(meeting.host, meeting.port, timeout=timedelta(minutes=5))
         else:
             self._store = dist.FileStore(os.path.join(folder, "store"), -1)
@@ -38,21 +38,21 @@ class DefaultGroup:
     def _create(self, timeout: timedelta | None) -> None:
         self._generation += 1
         _init_process_group(
-            self._plan.backend,
+            self._share.backend,
             store=dist.PrefixStore(str(self._generation), self._store),
             rank=self._rank,
-            world_size=self._plan.world_size,
+            world_size=self._share.world_size,
             timeout=timeout,
-            device_id=self._device if "nccl" in self._plan.backend else None,
+            device_id=self._device if "nccl" in self._share.backend else None,
         )
 
     def claim(self, asked: dict[str, Any]) -> None:
         """The user's `init_process_group`: it gets this group, whatever address and backend it names."""
-        for name, actual in (("world_size", self._plan.world_size), ("rank", self._rank)):
+        for name, actual in (("world_size", self._share.world_size), ("rank", self._rank)):
             if int(asked.get(name, -1)) not in (-1, actual):
                 raise ValueError(
                     f"init_process_group was given {name}={asked[name]}, but this is rank {self._rank} of "
-                    f"{self._plan.world_size}. Leave {name} out, or launch with the world_size that it expects."
+                    f"{self._share.world_size}. Leave {name} out, or launch with the world_size that it expects."
                 )
         if not dist.is_initialized():
             self._create(asked.get("timeout"))

@@ -13,7 +13,7 @@ import types
 import numpy.random
 import torch
 
-from labkit.ranks.plan import Plan, Surroundings
+from labkit.ranks.plan import Plan, Share, Surroundings
 from labkit.ranks.template import RANK_ENVIRONMENT
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -23,7 +23,7 @@ class Adopter:
     """Applies the caller's changes, and leaves alone what the rank has set itself."""
 
     def __init__(self, plan: Plan, rank: int) -> None:
-        self._fixed = _variables(plan, rank)
+        self._fixed = _variables(plan.share, rank)
         self._last = Surroundings("", dict(os.environ), [], [])
         self.adopt(plan.surroundings)
 
@@ -44,40 +44,40 @@ class Adopter:
         self._last = Surroundings(new.folder, environment, new.path, new.argv)
 
 
-def _variables(plan: Plan, rank: int) -> dict[str, str]:
-    meeting = plan.rendezvous
+def _variables(share: Share, rank: int) -> dict[str, str]:
+    meeting = share.rendezvous
     interface = meeting.interface if meeting else _LOOPBACK
     values = {
         "RANK": rank,
         "ROLE_RANK": rank,
-        "WORLD_SIZE": plan.world_size,
-        "ROLE_WORLD_SIZE": plan.world_size,
-        "LOCAL_RANK": plan.ranks.index(rank),
-        "LOCAL_WORLD_SIZE": len(plan.ranks),
+        "WORLD_SIZE": share.world_size,
+        "ROLE_WORLD_SIZE": share.world_size,
+        "LOCAL_RANK": share.ranks.index(rank),
+        "LOCAL_WORLD_SIZE": len(share.ranks),
         "GROUP_RANK": meeting.node if meeting else 0,
         "MASTER_ADDR": meeting.host if meeting else "127.0.0.1",
         "MASTER_PORT": meeting.port if meeting else 29500,  # for code that reads it: nothing listens there
         "TORCHELASTIC_RUN_ID": "labkit",
         "TORCHELASTIC_RESTART_COUNT": 0,
-        "OMP_NUM_THREADS": plan.threads,
+        "OMP_NUM_THREADS": share.threads,
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
     }
     return {**{name: str(value) for name, value in values.items()}, **RANK_ENVIRONMENT}
 
 
-def start_afresh(plan: Plan, rank: int, folder: str) -> torch.device:
+def start_afresh(share: Share, rank: int, folder: str) -> torch.device:
     """Give the rank its own `__main__`, threads, device and random state."""
     sys.modules["__main__"] = types.ModuleType("__main__")
     if sys.platform == "linux":  # DataLoader workers find classes from cells only under fork
         multiprocessing.set_start_method("fork", force=True)
     # Workers' sockets go in the group's folder, which is removed however they end.
     vars(multiprocessing.current_process())["_config"]["tempdir"] = folder
-    torch.set_num_threads(plan.threads)
-    device = torch.device("cuda", plan.ranks.index(rank) % plan.gpus) if plan.gpus else torch.device("cpu")
-    if plan.gpus:
+    torch.set_num_threads(share.threads)
+    device = torch.device("cuda", share.ranks.index(rank) % share.gpus) if share.gpus else torch.device("cpu")
+    if share.gpus:
         torch.cuda.set_device(device)
-    seed = int.from_bytes(os.urandom(8)) if plan.seed is None else plan.seed
+    seed = int.from_bytes(os.urandom(8)) if share.seed is None else share.seed
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
     torch.manual_seed(seed)

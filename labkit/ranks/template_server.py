@@ -88,13 +88,13 @@ class _Server:
         self.groups.append(group)
         self.selector.register(conversation.socket, selectors.EVENT_READ, group)
         try:
-            if self.method == "fork" and not self.problem and set(plan.preloads) - set(sys.modules):
+            if self.method == "fork" and not self.problem and set(plan.share.preloads) - set(sys.modules):
                 sys.path[:] = plan.surroundings.path
-                self.problem = _import(plan.preloads)
+                self.problem = _import(plan.share.preloads)
             if self.problem:
                 raise OSError(self.problem)
             group.folder = tempfile.mkdtemp(prefix="labkit-", dir=plan.temporary)
-            for rank in plan.ranks:
+            for rank in plan.share.ranks:
                 self._fork(group, rank)
         except (OSError, EOFError) as error:
             conversation.send(Message("refused", str(error)))

@@ -57,10 +57,10 @@ def main(pipes: dict[str, int], folder: str, rank: int) -> None:
 def _serve(calls: Channel, folder: str, rank: int) -> None:
     plan = calls.wait().body
     adopter = Adopter(plan, rank)
-    for module in plan.preloads:
+    for module in plan.share.preloads:
         importlib.import_module(module)
-    seat = context.seat = context.Seat(calls, start_afresh(plan, rank, folder))
-    group = process_group.DefaultGroup(plan, rank, folder, seat.device)
+    seat = context.seat = context.Seat(calls, start_afresh(plan.share, rank, folder))
+    group = process_group.DefaultGroup(plan.share, rank, folder, seat.device)
     group.ensure()
     calls.send(Message("ready"))
     inbound = Inbound()

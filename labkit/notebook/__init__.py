@@ -1,0 +1,1 @@
+"""What exists only in a notebook: the `%%ranks` magic and the widgets."""
