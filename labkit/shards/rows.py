@@ -91,7 +91,7 @@ def _detail(unit: Unit) -> str:
     facts = [unit.module, words.scheme(unit)]
     if unit.parameters:
         facts.append(f"{words.amount(unit.numel)} parameters")
-    if (padding := unit.flat_numel - unit.numel) > 0 and any(unit.padding):
+    if padding := sum(unit.padding) * unit.shards / len(unit.padding):  # of one set of shards
         facts[-1] += f" + {words.amount(padding)} padding"
     return " · ".join(facts)
 

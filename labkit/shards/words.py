@@ -160,8 +160,9 @@ def finding(scope: Scope) -> str:
 
 
 def _gathered(gathered: list[Unit], others: int, scope: Scope) -> str:
-    names = some(unit.name or "the root" for unit in gathered)
-    lead = "The root" + names[8:] if gathered[0].name == "" else f"Unit{'s' * (len(gathered) > 1)} {names}"
+    names = [unit.name for unit in gathered if unit.name]
+    below = [f"{'unit' if len(names) == 1 else 'units'} {some(names)}"] if names else []
+    lead = sentence(" and ".join(["the root"] * (len(names) < len(gathered)) + below))
     everywhere = all(len(unit.gathered_on) == scope.world_size for unit in gathered)
     ranks = "every rank" if everywhere else "some ranks"
     text = f"{lead} {'is' if len(gathered) == 1 else 'are'} gathered on {ranks}"

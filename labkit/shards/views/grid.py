@@ -26,7 +26,10 @@ def draw(scope: Scope) -> Figure:
         raise ValueError(f"the grid view is of one tensor: give plot its name ({names})")
     (pieces,) = scope.tensors.values()
     panels = _panels(pieces)
-    sheet = Sheet(_finding(pieces, panels), [_facts(pieces[0]), *words.remarks(scope)])
+    remarks = [_facts(pieces[0]), *words.remarks(scope)]
+    if len(panels) > len({piece._term for piece in pieces}):
+        remarks.append("Copies ought to be equal; their values are not read here.")
+    sheet = Sheet(_finding(pieces, panels), remarks)
     across = min(len(panels), 4 if len(panels) <= 8 else 8) or 1
     room = (RIGHT - MARGIN - _GAP * (across - 1)) / across
     for first in range(0, len(panels), across):

@@ -134,7 +134,9 @@ def _cell(sheet: Sheet, columns: _Columns, cell: rows.Cell, rank: int, y: float)
             x + min(left * width, width - drawn), top + upper * _BAR, drawn, (lower - upper) * _BAR, fill, 3
         )
     if columns.label:
-        sheet.text(x + width + 0.05, y, cell.label, SMALL, style.INK if cell.patches else style.BAD)
+        sheet.text(
+            x + width + 0.05, y, cell.label, SMALL, style.INK if cell.patches or cell.gathered else style.BAD
+        )
 
 
 def _borrowed(colour: str) -> Fill:
@@ -148,7 +150,7 @@ def term(colour: str) -> Fill:
 
 def _legend(sheet: Sheet, every: list[rows.Row], columns: _Columns) -> None:
     cells = [cell for row in every for cell in row.cells.values()]
-    entries = [(Fill(style.MUTED), "held by this rank" + (", with its local size" if columns.label else ""))]
+    entries = [(Fill(style.MUTED), "kept by this rank" + (", with its local size" if columns.label else ""))]
     if any(cell.gathered for cell in cells):
         entries.append((_borrowed(style.MUTED), "gathered from other ranks for now"))
     if any(cell.patches != [(0, 1, 0, 1)] and not cell.gathered for cell in cells):

@@ -36,7 +36,7 @@ class Font:
     def fit(self, text: str, room: float) -> str:
         """The text, with as much of its middle left out as the room demands."""
         text = " ".join(text.splitlines())
-        if self.width(text) <= room:
+        if not text or self.width(text) <= room + 1e-6:
             return text
         for kept in range(min(len(text) - 1, int(len(text) * room / self.width(text)) + 1), 2, -1):
             short = f"{text[: kept // 3]}…{text[kept // 3 - kept :]}"
@@ -118,8 +118,10 @@ class Sheet:
         """Write a line centred on the height `y`, and return its width."""
         text = font.fit(text, room)
         if text:
-            options = {"fontproperties": _properties(font), "color": colour, "ha": align}
-            self._texts.append((x, y + font.size * 0.005, text, options))
+            options = {"fontproperties": _properties(font), "color": colour}
+            left = x - font.width(text) * {"left": 0, "center": 0.5, "right": 1}[align]
+            # On whole pixels equal letters are equal bytes, which makes the PNG smaller.
+            self._texts.append((round(left, 2), round(y + font.size * 0.005, 2), text, options))
         return font.width(text)
 
     def label(self, x: float, y: float, choices: Iterable[str], room: float, font: Font, colour: str) -> None:

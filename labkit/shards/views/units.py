@@ -13,11 +13,11 @@ from labkit import style
 from labkit.shards import words
 from labkit.shards.data import Unit
 from labkit.shards.rows import MAX_ROWS, grouped
-from labkit.shards.scope import Scope
+from labkit.shards.scope import Scope, within
 from labkit.shards.views.sheet import BOLD, CODE, LIT, MARGIN, PANEL, RIGHT, SMALL, Fill, Font, Sheet
 
 _ROW, _INDENT = 0.22, 0.2
-_SIZE, _BAR, _STATUS = 4.7, 4.85, 6.0  # left edges; the size is set against its own
+_SIZE, _BAR, _STATUS = 4.3, 4.45, 5.4  # left edges; the size is set against its own
 
 
 @dataclass
@@ -49,15 +49,22 @@ def draw(scope: Scope) -> Figure:
     for shorten in (_fold, _close, _cut):
         if root.rows() > MAX_ROWS:
             shorten(root)
-    sheet = Sheet(
-        _finding(scope), ["A parameter belongs to the innermost frame around it."] if scope.units else []
-    )
+    sheet = Sheet(_finding(scope), _remarks(scope))
     sheet.text(_SIZE, sheet.y + 0.08, "parameters", SMALL, style.MUTED, "right")
     if scope.units:
         sheet.text(_BAR, sheet.y + 0.08, "what the unit gathers at once", SMALL, style.MUTED)
     sheet.y += 0.2
     _branch(sheet, root, scope, 0, 0)
     return sheet.figure()
+
+
+def _remarks(scope: Scope) -> list[str]:
+    ignored = [name for name, pieces in scope.tensors.items() if pieces[0].ignored]
+    exception = f", except the ignored {words.some(ignored)}" if ignored else ""
+    if scope.units and all(within(scope.name, path) for path in scope.units):
+        return [f"A parameter belongs to the innermost frame around it{exception}."]
+    above = [words.unit_name(path) for path in scope.units if not within(scope.name, path)]
+    return [f"Parameters outside any frame belong to unit {words.some(above)}{exception}."] if above else []
 
 
 def _finding(scope: Scope) -> str:
@@ -116,7 +123,7 @@ def _close(branch: _Branch) -> None:
             child.children = []
 
 
-def _cut(branch: _Branch, room: int = MAX_ROWS) -> None:
+def _cut(branch: _Branch, room: int = MAX_ROWS * 3 // 4) -> None:
     """Keep the first children that fit."""
     room -= 2
     for number, child in enumerate(branch.children):
@@ -160,4 +167,6 @@ def _gather(sheet: Sheet, unit: Unit, scope: Scope, y: float, right: float) -> N
         x += width + 0.06 + sheet.text(x + width + 0.06, y, words.amount(unit.numel), SMALL)
     status = words.status(unit, scope.world_size).replace("gathered", "GATHERED")
     font, colour = (BOLD, style.INK) if unit.gathered else (SMALL, style.MUTED)
+    if font.width(status) > right - x - 0.2:
+        status = status.removesuffix(f", {unit.state}")
     sheet.text(right - 0.08, y, status, font, colour, "right", right - x - 0.2)
