@@ -177,7 +177,7 @@ def _summary_row(name: str, tensors: list[list[Piece]]) -> Row:
             any(piece.partial for piece in pieces),
         )
     gathered = any(cell.gathered for cell in cells.values())
-    tags = "gathered" if gathered else style.count(len(tensors), "tensor")
+    tags = "gathered" if gathered else f"in {style.count(len(tensors), 'tensor')}"
     return Row(name, words.amount(total), tags, cells, gathered)
 
 

@@ -155,7 +155,7 @@ def finding(scope: Scope) -> str:
         lead += f", {style.count(len(units), 'unit')}"
     text = f"{each_rank(scope.world_size)} {holds}" + (f" of {scope.name}" if scope.name else "")
     if partial := [pieces[0].name for pieces in tensors if pieces[0].partial]:
-        text += f", but only a term of {some(partial)}"
+        text += f"; {some(partial)} {'is' if len(partial) == 1 else 'are'} Partial"
     return f"{lead}: {text}" if lead else sentence(text)
 
 

@@ -28,6 +28,12 @@ NAMES = ["0.weight", "0.bias", "1.weight", "1.bias", "2.weight", "2.bias"]
 FSDP = ["orig", "flat", "fsdp2"]
 
 
+@pytest.fixture(scope="module")
+def group():
+    with labkit.Group(world_size=4) as ranks:
+        yield ranks
+
+
 def net():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 5), nn.Linear(5, 3))
@@ -323,8 +329,8 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join([case.func.__name__, *map(str, case.args)]))
-def test_on_the_ranks(case):
-    labkit.launch(case, world_size=4)
+def test_on_the_ranks(group, case):
+    group.run(case)
 
 
 def test_what_is_no_model_or_tensor_is_refused():

@@ -135,7 +135,9 @@ def test_a_map_from_inside_a_forward_shows_what_is_gathered(maps):
     ]
     assert shards.memory[0].gathered == 4 * (shards.units[0].flat_numel + shards.units[2].flat_numel)
     assert texts(shards.plot()).count("GATHERED, FORWARD") == 2
-    assert str(shards).startswith("The root and unit 2 are gathered on every rank; 1 other unit stays sharded")
+    assert str(shards).startswith(
+        "The root and unit 2 are gathered on every rank; 1 other unit stays sharded"
+    )
 
 
 def test_bytes(maps):

@@ -27,8 +27,8 @@ def draw(scope: Scope) -> Figure:
     (pieces,) = scope.tensors.values()
     panels = _panels(pieces)
     remarks = [_facts(pieces[0]), *words.remarks(scope)]
-    if len(panels) > len({piece._term for piece in pieces}):
-        remarks.append("Copies ought to be equal; their values are not read here.")
+    if len(panels) > len({(piece._term, piece.shape) for piece in pieces}):
+        remarks.append("Values are not compared.")
     sheet = Sheet(_finding(pieces, panels), remarks)
     across = min(len(panels), 4 if len(panels) <= 8 else 8) or 1
     room = (RIGHT - MARGIN - _GAP * (across - 1)) / across
@@ -38,7 +38,7 @@ def draw(scope: Scope) -> Figure:
             x = MARGIN + (number - first) * (room + _GAP)
             width, height = _panel(sheet, panel, x, room, 2.8 if len(panels) <= across else 1.2)
             if number + 1 < len(panels):
-                sign = "=" if panels[number + 1][0]._term == panel[0]._term else _sign(panel[0])
+                sign = _sign(panel[0], panels[number + 1][0])
                 if number + 1 < first + across:
                     sheet.text(
                         x + (room + width) / 2 + (room - width + _GAP) / 2,
@@ -64,7 +64,11 @@ def _panels(pieces: list[Piece]) -> list[list[Piece]]:
     return [panels[key] for key in sorted(panels)]
 
 
-def _sign(piece: Piece) -> str:
+def _sign(piece: Piece, following: Piece) -> str:
+    if piece.shape != following.shape:
+        return "≠"
+    if piece._term == following._term:
+        return "="
     return "+" if piece.partial in ("sum", "avg") else ","
 
 
