@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from labkit.diffs import layout
 from labkit.diffs.messages import Entry, Key, Manifest, Request
-from labkit.diffs.watch import Watch, dtype_name, peak, raw_bytes, whereabouts
+from labkit.diffs.watch import Watch, dtype_name, peak, raw_bytes
 from labkit.engines import Held, Part, Span, read_model, read_modules, read_tensor
 from labkit.engines.regions import local_shape, numel
 
@@ -36,7 +36,9 @@ class Program:
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], watch: Watch) -> None:
         self._steps = _steps(fn, args)
+        self._step = -1
         self._watch = watch
+        watch.install()
         self._rank = dist.get_rank()  # the program may destroy its group
         self._tensors: dict[Key, Tensor] = {}
         self._entries: dict[Key, Entry] = {}
@@ -45,10 +47,9 @@ class Program:
     def advance(self, record_outputs: bool) -> Manifest | str | None:
         """Run to the next yield. None says that there is no more; text says why the result is unusable."""
         self._tensors, self._entries = {}, {}
-        self._watch.outputs.clear()
-        self._watch.record_outputs = record_outputs
-        with self._watch.installed():
-            result = next(self._steps, _DONE)
+        self._watch.next_step(record_outputs=record_outputs)
+        self._step += 1
+        result = next(self._steps, _DONE)
         if result is _DONE:
             return None
         try:
@@ -69,56 +70,63 @@ class Program:
         if isinstance(value, Mapping):
             for key, item in value.items():
                 if item is not None:  # as `weight.grad` may be: the row is then missing
-                    self._read(item, _joined(name, str(key)))
+                    self._read(item, f"{name}.{key}" if name else str(key))
         elif isinstance(value, nn.Module):
             self._read_model(value, name)
         elif isinstance(value, Tensor):
-            self._read_held([read_tensor(name or "value", value)], "")
+            self._read_held(read_tensor(name or "value", value))
         elif (
             isinstance(value, numbers.Number | np.ndarray | np.bool_)
             and np.asarray(value).dtype.kind in "biufc"
         ):
             held = read_tensor(name or "value", torch.from_numpy(np.array(value)))
-            self._add(
-                Key(held.name, "value"), held, held.value, "number" if isinstance(value, float) else None
-            )
+            self._add("value", held, held.value, "number" if isinstance(value, float) else None)
         else:
             kind = "None" if value is None else f"a {type(value).__name__}"
             advice = ' such as {"model": model, "loss": loss}.' if isinstance(value, tuple | list) else "."
             raise Unusable(f"{kind}{f' under the key {name!r}' if name else ''}. {_EXPECTED}{advice}")
 
     def _read_model(self, model: nn.Module, prefix: str) -> None:
-        self._read_held(read_model(model), prefix)
+        for held in read_model(model, prefix):
+            self._read_held(held)
         if self._watch.outputs:
             paths = {module: path for path, module in reversed(read_modules(model, prefix))}
             for module, output in self._watch.outputs.items():
                 if module in paths:
                     held = read_tensor(paths[module], output)
-                    self._add(Key(held.name, "output"), held, held.value)
+                    self._add("output", held, held.value)
 
-    def _read_held(self, found: list[Held], prefix: str) -> None:
-        adaptive = self._watch.adaptive()
-        for held in found:
-            name, local = _joined(prefix, held.name), held.value.local
-            if local.is_meta:
-                raise Unusable(f"{name!r} on the meta device, where it has no values. Materialise it first.")
-            if Key(name, held.what) in self._entries:
-                raise Unusable(f"two tensors called {name!r}. Rename a key of the dict.")
-            facts: dict[str, Any] = {"aliases": tuple(_joined(prefix, alias) for alias in held.aliases)}
-            if held.grad is not None:
-                self._add(Key(name, "grad"), held, held.grad, **facts)
-            if held.what == "param":
-                self._precisions.add(dtype_name(held.compute_dtype))
-            if held.what != "buffer" and (start := self._watch.start_of(local)) is not None:
-                self._add(Key(name, "start"), held, dataclasses.replace(held.value, local=start), **facts)
-                facts["moved"] = peak(local.cpu() - start) if local.is_floating_point() else 0.0
-            state = adaptive.get(whereabouts(local)) if local.layout == torch.strided else None
-            if state and state.quiet.numel() == local.numel():
-                self._add(Key(name, "quiet"), held, dataclasses.replace(held.value, local=state.quiet))
-                facts["travel"] = state.travel
-            self._add(Key(name, held.what), held, held.value, **facts)
+    def _read_held(self, held: Held) -> None:
+        if held.value.local.is_meta:
+            raise Unusable(f"{held.name!r} on the meta device, where it has no values. Materialise it first.")
+        if Key(held.name, held.what) in self._entries:
+            raise Unusable(f"two tensors called {held.name!r}. Rename a key of the dict.")
+        if held.grad is not None:
+            self._add("grad", held, held.grad)
+        if held.what == "param":
+            self._precisions.add(dtype_name(held.compute_dtype))
+        self._add(held.what, held, held.value, **({} if held.what == "buffer" else self._history(held)))
 
-    def _add(self, key: Key, held: Held, part: Part, dtype: str | None = None, **facts: Any) -> None:
+    def _history(self, held: Held) -> dict[str, float]:
+        """What training did to a weight. A returned copy of a weight or a gradient is judged as one."""
+        local, facts = held.value.local, {}
+        if held.what == "value":
+            facts["among"] = self._watch.gradient_scale(local)
+            if (original := self._watch.weight_equal_to(local)) is not None:
+                local = original
+        if (start := self._watch.start_of(local)) is not None:
+            facts["moved"] = (
+                peak(local.cpu() - start) if local.is_floating_point() or local.is_complex() else 0.0
+            )
+            if self._step == 0:
+                self._add("start", held, dataclasses.replace(held.value, local=start))
+        if state := self._watch.adaptive(local):
+            facts["travel"] = state.travel
+            self._add("quiet", held, dataclasses.replace(held.value, local=state.quiet))
+        return facts
+
+    def _add(self, what: str, held: Held, part: Part, dtype: str | None = None, **facts: Any) -> None:
+        key = Key(held.name, what)
         local = self._tensors[key] = _in_order(held, part)
         self._entries[key] = Entry(
             shape=tuple(held.shape),
@@ -129,7 +137,8 @@ class Program:
             term=part.term,
             digest=hashlib.sha1(raw_bytes(local), usedforsecurity=False).digest(),
             peak=peak(local),
-            finite=not local.is_floating_point() or bool(local.float().isfinite().all()),
+            finite=not local.is_floating_point() or bool(local.sum(dtype=torch.float64).isfinite()),
+            aliases=held.aliases,
             **facts,
         )
 
@@ -140,7 +149,7 @@ _program: Program
 def begin(is_reference: bool, fn: Callable[..., Any], *args: Any) -> None:
     """Make `fn(*args)` this rank's program."""
     global _program
-    _program = Program(fn, args, Watch(is_reference=is_reference, record_outputs=False))
+    _program = Program(fn, args, Watch(is_reference=is_reference))
 
 
 def advance(record_outputs: bool) -> Manifest | str | None:
@@ -172,10 +181,6 @@ def _in_order(held: Held, part: Part) -> Tensor:
     if isinstance(part.region, Span) and layout.is_scattered(part.region):
         return local.view(-1)[np.argsort(layout.positions(part.region, held.shape))]
     return local
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -65,8 +65,8 @@ def _begin(
     ranks = Side(
         many, "fn", f"compare: the distributed side (fn) failed, on {count(many.world_size, 'rank')}."
     )
-    single.call("begin", True, reference, *args)
-    ranks.call("begin", False, fn, *args)
+    single.begin(reference, args)
+    ranks.begin(fn, args)
     return single, ranks
 
 
@@ -102,7 +102,7 @@ def _follow(
 def _check(fn: object, reference: object, rtol: object, atol: object) -> None:
     for name, given in (("fn", fn), ("reference", reference)):
         if not callable(given) or any(
-            kind.__module__ == "torch.nn.modules.module" for kind in type(given).mro()
+            kind.__module__ == "torch.nn.modules.module" for kind in type(given).__mro__
         ):
             raise TypeError(
                 f"compare: {name} must be a function that builds and runs the model, and this is a "

@@ -14,7 +14,7 @@ from labkit.diffs.messages import Key
 from labkit.diffs.sides import Side, Spread
 from labkit.diffs.tolerance import Tolerance
 
-STRETCH = 1 << 19  # elements, over all copies
+STRETCH = 1 << 18  # elements, over all copies
 _LEAST_STRETCH = 1 << 14
 
 

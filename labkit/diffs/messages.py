@@ -15,7 +15,7 @@ class Key(NamedTuple):
     what: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     """One rank's share of one tensor."""
 
@@ -30,6 +30,7 @@ class Entry:
     finite: bool
     aliases: tuple[str, ...] = ()
     moved: float | None = None  # a weight's largest change since it was first seen
+    among: float = 0.0  # for a value that is a copy of a gradient, the model's largest gradient
     travel: float = 0.0  # the sum of the learning rates of an adaptive optimizer's steps on it
 
 

@@ -48,7 +48,7 @@ class Notes:
             )
         if self._world_size == 1:
             notes.append("There was one rank, so sync was not tested.")
-        elif self._same_input and self._is_data_parallel():
+        elif self._same_input and self._is_data_parallel() and all(row.verdict != "unsynced" for row in rows):
             notes.append(
                 "All ranks saw the same input, so sync was not tested. "
                 "Give each its share of the batch with labkit.split(batch)."

@@ -70,7 +70,9 @@ class Diff(style.Drawn):
         if self._random and self.verdicts & {"differs", "unsynced", "scaled"}:
             found.append(_RANDOM)
         causes = [row for row in self.rows if row.step == first.step and row._advice]
-        if any(row.what == "grad" for row in causes):  # the weights' departure follows from it
+        if any(
+            row.what == "grad" and row.verdict != "match" for row in self.rows if row.step == first.step
+        ):  # the weights' departure follows from it
             causes = [row for row in causes if row.what != "param"]
         return [*found, *dict.fromkeys(row._advice for row in causes)]
 

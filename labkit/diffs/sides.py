@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -97,10 +97,17 @@ class Side:
 
     def call(self, action: str, *args: Any) -> list[Any]:
         """Run one of `collect`'s functions on every rank."""
+        return self._run(partial(_on_rank, action), *args)
+
+    def begin(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """Hand over the program. Its arguments go as such, so that an error counts them as the user does."""
+        self._run(partial(_on_rank, "begin", self._subject == "reference", fn), *args)
+
+    def _run(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
         from labkit.ranks import RankFailure
 
         try:
-            return list(self._group.run(_on_rank, action, *args))
+            return list(self._group.run(fn, *args))
         except RankFailure as failure:
             raise failure.during(self._heading) from None
 
@@ -187,5 +194,5 @@ def _assemble(
     return whole
 
 
-def _reduced(terms: list[np.ndarray], partial: str | None) -> np.ndarray:
-    return combine(partial, terms) if partial else terms[0]
+def _reduced(terms: list[np.ndarray], reduction: str | None) -> np.ndarray:
+    return combine(reduction, terms) if reduction else terms[0]

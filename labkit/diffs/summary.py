@@ -93,14 +93,10 @@ def _draw_cell(axes: Axes, cell: list[Row], left: float, top: float, width: floa
     detail = row._brief or ("" if row.max_abs is None else _error(row))
     if 0 < len(wrong) < len(names):
         detail = f"{len(wrong)} of {len(names)}"
-    brief = detail if detail.startswith(sign) else f"{sign} {detail}"
     word = f"{sign} {row.verdict}"
-    choices = [
-        f"{word}, {detail}" if detail else word,
-        *([brief] if row.verdict == "scaled" else []),
-        word,
-        sign,
-    ]
+    choices = [f"{word}, {detail}" if detail else word, word]
+    if row.verdict == "scaled" and detail.startswith(sign):
+        choices = [f"{word} by {detail.removeprefix(sign)}", detail]
     text = next((each for each in choices if captions.inches(each, 8.5) < width - 0.06), sign)
     _write(axes, left + width / 2, top + _LINE / 2, text, style.ink_on(fill), 8.5)
 

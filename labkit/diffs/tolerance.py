@@ -47,7 +47,7 @@ class Tolerance:
     overall: float = 0.0  # in low precision: the error's norm as a share of the reference's
     quiet_noise: float = 0.0  # times an element's "quiet" ratio, the share of its gradient that is rounding
     travel: float = 0.0  # how far an adaptive optimizer can have moved such an element
-    precision: str = "exact"
+    precision: Precision | None = None
 
 
 def coarsest(dtypes: Iterable[str]) -> Precision | None:
@@ -72,41 +72,43 @@ class Tolerances:
         self._updates = max(step, *(each.updates for each in seen))
         self._largest: dict[tuple[str, str | None], float] = {}
         for key, spread in reference.items():
-            size = spread.peak if key.what in ("grad", "buffer") else spread.first.moved or 0.0
-            if coarsest([spread.first.dtype]):
-                for scope in ((key.what, None), (key.what, _module(key))):
+            moved = spread.first.moved
+            kind, size = (key.what, spread.peak) if moved is None else ("moved", moved)
+            if kind in ("grad", "buffer", "moved") and coarsest([spread.first.dtype]):
+                for scope in ((kind, None), (kind, _module(key))):
                     self._largest[scope] = max(self._largest.get(scope, 0.0), size)
 
     def of(self, reference: Spread, ranks: Spread) -> Tolerance:
         """The bounds for this tensor."""
-        key, dtypes = reference.key, [reference.first.dtype, ranks.first.dtype]
+        dtypes = [reference.first.dtype, ranks.first.dtype]
         stored = coarsest(dtypes)
         if stored is None and "number" not in dtypes:
             exact = (self._atol or 0.0) + (self._rtol or 0.0) * reference.peak
             return Tolerance(error=exact, spread=exact)
         computed = coarsest([*dtypes, *self._computed]) or FLOAT32
         stored = stored or computed
-        nearby = 0.0 if self._atol is not None else self._largest.get((key.what, _module(key)), 0.0)
-        anywhere = (
-            0.0
-            if self._atol is not None or key.what == "buffer"
-            else self._largest.get((key.what, None), 0.0)
-        )
         error, spread = (
-            self._relative(reference, stored, each) + each.noise * nearby + (self._atol or 0.0)
-            for each in (computed, stored)
+            self._relative(reference, stored, each) + (self._atol or 0.0) for each in (computed, stored)
         )
         return Tolerance(
             error=error,
             spread=spread,
-            floor=computed.noise * anywhere * (0.1 if computed.low else 1.0),
+            floor=self._floor(reference, computed) if self._atol is None else 0.0,
             overall=3 * computed.rtol * self._growth(computed)
             if computed.low and self._rtol is None
             else 0.0,
             quiet_noise=computed.noise if self._atol is None else 0.0,
             travel=reference.first.travel,
-            precision=computed.name,
+            precision=computed,
         )
+
+    def _floor(self, reference: Spread, computed: Precision) -> float:
+        """A tensor that cancels to zero keeps the rounding of its terms, whose size its neighbours show."""
+        key = reference.key
+        kind = "moved" if reference.first.moved is not None else key.what
+        nearby = self._largest.get((kind, _module(key)), 0.0)
+        anywhere = 0.0 if kind == "buffer" else self._largest.get((kind, None), reference.first.among)
+        return computed.noise * max(nearby, anywhere * (0.1 if computed.low else 1.0))
 
     def _relative(self, reference: Spread, stored: Precision, computed: Precision) -> float:
         """A weight's error is that of its updates, which are small beside it, plus that of storing it."""

@@ -49,7 +49,15 @@ class Judgement:
         verdict, factor, said = self._decide(what)
         reference, found = self._pair.reference, self._measures
         numbers = found.max_abs, reference.peak, self._tolerance.error, factor, found.left_out
-        return _worded(Row(name, what, step, verdict, reference.shape, *numbers), said)
+        row = Row(name, what, step, verdict, reference.shape, *numbers)
+        if (
+            verdict == "differs"
+            and what == "grad"
+            and not said.advice
+            and (used := self._tolerance.precision)
+        ):
+            said = said._replace(advice=words.rounding(used, step, found.relative))
+        return _worded(row, said)
 
     def _decide(self, what: str) -> tuple[str, float | None, Words]:
         found, ranks = self._measures, self._pair.ranks
@@ -72,15 +80,20 @@ class Judgement:
 
     def _close(self, excess: float) -> bool:
         """In low precision a flipped ReLU moves a few elements far, so a small error overall also passes."""
-        found, overall = self._measures, self._tolerance.overall
-        if excess <= self._tolerance.error:
+        found, tolerance, reference = self._measures, self._tolerance, self._pair.reference
+        if excess <= tolerance.error:
             return True
+        if not tolerance.overall:
+            return False
+        if tolerance.travel:  # an adaptive optimizer steps such an element fully the other way
+            return excess <= 2.5 * tolerance.travel and self._pattern.wrong <= math.ceil(reference.numel / 8)
+        if excess > 12 * tolerance.error:
+            return False
+        if reference.first.moved is not None:
+            return math.sqrt(found.error_squares / reference.numel) <= tolerance.error
+        flips = reference.key.what in ("grad", "param")
         return (
-            bool(overall)
-            and self._pair.reference.key.what in ("grad", "param")
-            and found.relative <= overall
-            and abs(found.factor - 1) <= overall / 3
-            and excess <= 12 * self._tolerance.error
+            flips and found.relative <= tolerance.overall and abs(found.factor - 1) <= tolerance.overall / 3
         )
 
     def _is_noise(self) -> bool:
@@ -88,7 +101,11 @@ class Judgement:
         if self._measures.excess > self._tolerance.floor:
             return False
         numel = self._pair.reference.numel
-        if self._factor is not None and numel > 2:
+        if (
+            self._factor
+            and numel > 2
+            and self._pattern.residual_squares <= self._measures.error_squares / 100
+        ):
             return False
         return self._measures.relative > 0.3 or self._pattern.touched > numel / 2
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import warnings
 import weakref
@@ -33,11 +32,13 @@ class Adaptive:
 class Watch:
     """Inputs, precision, randomness, starting weights, and optionally module outputs and quiet gradients."""
 
-    def __init__(self, *, is_reference: bool, record_outputs: bool) -> None:
-        self.is_reference = is_reference
-        self.record_outputs = record_outputs
+    def __init__(self, *, is_reference: bool) -> None:
+        self._is_reference = is_reference
+        self._record_outputs = False
         self.outputs: dict[nn.Module, Tensor] = {}  # of each module's first call in this step, as they finish
-        self._adaptive: dict[Tensor, Adaptive] = {}
+        self._adaptive: dict[tuple[int, int], Adaptive] = {}
+        self._weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._largest_gradient: float | None = None
         self._starts: dict[int, tuple[torch.UntypedStorage, Tensor]] = {}
         self._outermost: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._precisions: set[str] = set()
@@ -46,16 +47,12 @@ class Watch:
         self._random_state = b""
         self._updates = 0
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        """Watch while the user's code runs."""
+    def install(self) -> None:
+        """Watch for the rest of the rank's life. Hooks that came and went would make compiled code recompile."""
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-        with (
-            register_module_forward_pre_hook(self._before_forward),
-            register_module_forward_hook(self._after_forward),
-            register_optimizer_step_pre_hook(self._before_update),
-        ):
-            yield
+        register_module_forward_pre_hook(self._before_forward)
+        register_module_forward_hook(self._after_forward)
+        register_optimizer_step_pre_hook(self._before_update)
 
     def seen(self) -> Seen:
         """The observations so far."""
@@ -69,9 +66,28 @@ class Watch:
             return None
         return kept[1].as_strided(local.shape, local.stride(), local.storage_offset())
 
-    def adaptive(self) -> dict[tuple[int, int], Adaptive]:
-        """The weights that an adaptive optimizer has stepped, by `whereabouts`."""
-        return {whereabouts(weight): state for weight, state in self._adaptive.items()}
+    def adaptive(self, weight: Tensor) -> Adaptive | None:
+        """What an adaptive optimizer did to the weight that this is, or is a detached view of."""
+        state = self._adaptive.get(_whereabouts(weight))
+        return state if state and state.quiet.numel() == weight.numel() else None
+
+    def weight_equal_to(self, value: Tensor) -> Tensor | None:
+        """On the reference, the weight of which a returned tensor is a copy."""
+        return next((_local(weight) for weight in self._weights.values() if _same(weight, value)), None)
+
+    def gradient_scale(self, value: Tensor) -> float:
+        """On the reference, the model's largest gradient if a returned tensor is a copy of one, or else 0."""
+        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        if not any(_same(gradient, value) for gradient in gradients):
+            return 0.0
+        if self._largest_gradient is None:
+            self._largest_gradient = max(peak(_local(gradient).to_dense()) for gradient in gradients)
+        return self._largest_gradient
+
+    def next_step(self, *, record_outputs: bool) -> None:
+        """Forget what belongs to the last step."""
+        self.outputs.clear()
+        self._record_outputs, self._largest_gradient = record_outputs, None
 
     def _before_forward(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
@@ -97,7 +113,7 @@ class Watch:
         if self._outermost.get(module):
             self._wants_input = False
             self._random |= _random_state() != self._random_state
-        if self.record_outputs and module not in self.outputs:
+        if self._record_outputs and module not in self.outputs:
             first = next(_tensors(output), None)
             if first is not None:
                 self.outputs[module] = first.detach().clone()
@@ -107,7 +123,7 @@ class Watch:
             return
         self._updates += 1
         self._remember(weight for group in optimizer.param_groups for weight in group["params"])
-        if self.is_reference and not isinstance(optimizer, torch.optim.SGD | torch.optim.ASGD):
+        if self._is_reference and not isinstance(optimizer, torch.optim.SGD | torch.optim.ASGD):
             self._note_quiet(optimizer)
 
     def _remember(self, weights: Iterable[Tensor]) -> None:
@@ -115,6 +131,8 @@ class Watch:
         for weight in weights:
             local = _local(weight)
             address = 0 if nn.parameter.is_lazy(weight) else _address(local)
+            if address and self._is_reference and weight.is_leaf:
+                self._weights[id(weight)] = weight
             if address and address not in self._starts:
                 storage = local.untyped_storage()
                 everything = torch.empty(0, dtype=local.dtype, device=local.device).set_(storage)
@@ -147,9 +165,9 @@ class Watch:
         ]
         overall = max((peak(size) for _, size, _ in stepped), default=0.0)
         for weight, size, rate in stepped:
-            if weight not in self._adaptive:
-                self._adaptive[weight] = Adaptive(torch.zeros_like(size), torch.zeros_like(size))
-            state = self._adaptive[weight]
+            if (state := self.adaptive(weight)) is None:
+                state = Adaptive(torch.zeros_like(size), torch.zeros_like(size))
+                self._adaptive[_whereabouts(weight)] = state
             state.travel += rate
             state.largest = torch.maximum(state.largest, size)
             ratio = (max(peak(size), _NEIGHBOUR_SHARE * overall) / state.largest).nan_to_num(0.0)
@@ -177,10 +195,17 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
-def whereabouts(tensor: Tensor) -> tuple[int, int]:
+def _whereabouts(tensor: Tensor) -> tuple[int, int]:
     """Equal for a weight and for a detached view of all of it."""
     local = _local(tensor)
-    return _address(local), int(local.storage_offset())
+    address = _address(local)
+    return address, int(local.storage_offset()) if address else id(tensor)
+
+
+def _same(known: Tensor, value: Tensor) -> bool:
+    if known.shape != value.shape or known.dtype != value.dtype or not _address(value):
+        return False
+    return torch.equal(_local(known).to_dense(), value.to(known.device))
 
 
 def _address(local: Tensor) -> int:

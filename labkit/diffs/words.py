@@ -8,6 +8,7 @@ from typing import NamedTuple
 from labkit.diffs import layout
 from labkit.diffs.measure import Pattern
 from labkit.diffs.sides import Spread
+from labkit.diffs.tolerance import FLOAT32, Precision
 from labkit.style import count, ranks_label, spans
 
 _WIDEST_HALO = 8
@@ -119,6 +120,21 @@ def differs(what: str, reference: Spread, ranks: Spread, pattern: Pattern) -> Wo
         wrong = ranks_label(rank for nth in pattern.wrong_shards for rank in holders[nth])
         return Words(f"wrong only in what is held by {wrong}", wrong)
     return Words(f"wrong in {pattern.wrong:,} of {count(reference.numel, 'element')}")
+
+
+def rounding(precision: Precision, step: int, relative: float) -> str:
+    """How to tell a gradient's difference from amplified rounding, where it is small enough to be that."""
+    if precision.low and relative < 1:
+        return (
+            f"In {precision.name}, rounding that flips ReLUs or passes through many layers can grow this large. "
+            "To tell it from a fault, compare in float32."
+        )
+    if precision is FLOAT32 and step > 0 and relative < 0.02:
+        return (
+            "A difference this small, after steps that matched, may be a ReLU or a max that rounding flipped. "
+            "To tell it from a fault, compare in float64."
+        )
+    return ""
 
 
 def _at_borders(ranks: Spread, pattern: Pattern) -> Words | None:
