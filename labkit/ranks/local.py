@@ -85,7 +85,7 @@ class LocalSite:
 
     def send(self, rank: int, message: Message) -> None:
         if message.kind == "write-stack":
-            self._template.send(Message("write-stack", rank))
+            self._template.send(Message("write-stack", (rank, message.body)))
             return
         key = rank, "watch" if message.kind == "probe" else "calls"
         if key in self._channels and not self._channels[key].send(message):

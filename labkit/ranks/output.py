@@ -16,7 +16,7 @@ from labkit.style import count, ranks_label, size
 
 KEPT_BYTES = 32_000_000  # for each rank and stream: the first half and the last
 SHOWN_LINES, SHOWN_AT_END, SHOWN_WIDTH, SHOWN_DISPLAYS = 500, 20, 2000, 100
-_FOLD_WAIT = 0.4  # seconds that a line waits for its twins from other ranks
+_LINE_WAIT, _DISPLAY_WAIT = 0.4, 2.0  # seconds that one rank's output waits for its twins from the others
 _CURSOR_MOVES = re.compile(r"\x1b\[\d*[ABK]")
 
 
@@ -76,13 +76,14 @@ class Output:
         self._queue(rank, _Item("display", tuple(map(bytes, frames))))
 
     def _queue(self, rank: int, item: _Item) -> None:
-        self._queues[rank].append((item, time.monotonic()))
+        wait = _DISPLAY_WAIT if item.stream == "display" else _LINE_WAIT
+        self._queues[rank].append((item, time.monotonic() + wait))
         self._queued[rank][item] += 1
 
     def show_due(self) -> None:
         now = time.monotonic()
         flood = any(len(queue) > 2 * SHOWN_LINES for queue in self._queues)
-        self._show_until(now if flood else now - _FOLD_WAIT)
+        self._show_until(now + _LINE_WAIT if flood else now)
         bars = sorted((key, text) for key, text in self._unfinished.items() if text.startswith("\r"))
         if bars and now - self._bar_time > 0.1 and not any(self._queues):
             (rank, stream), text = bars[0]
@@ -104,7 +105,7 @@ class Output:
             print(f"[labkit] {count(hidden, 'display')} not shown")
 
     def _show_until(self, moment: float) -> None:
-        while due := [rank for rank, queue in enumerate(self._queues) if queue and queue[0][1] <= moment]:
+        while due := self._due(moment):
             heads = {rank: queue[0][0] for rank, queue in enumerate(self._queues) if queue}
             due.sort(key=self._taken.__getitem__)
             item = heads[next((rank for rank in due if self._can_fold(heads[rank], heads)), due[0])]
@@ -116,6 +117,12 @@ class Output:
                 if not self._queued[rank][item]:
                     del self._queued[rank][item]
             self._show(ranks, item)
+
+    def _due(self, moment: float) -> list[int]:
+        """The ranks whose next item has waited long enough, or has all its twins."""
+        if all(queue and queue[0][0] == self._queues[0][0][0] for queue in self._queues):
+            return [0]
+        return [rank for rank, queue in enumerate(self._queues) if queue and queue[0][1] <= moment]
 
     def _can_fold(self, item: _Item, heads: dict[int, _Item]) -> bool:
         """False if another rank has the same line further back, so that waiting folds them."""

@@ -43,7 +43,10 @@ class Supervisor:
             self._pump(min(max(next_probe - time.monotonic(), 0), 0.05))
             limit = _START_WITHIN if self._starting else self._timeout
             if limit and time.monotonic() - self._since > limit and not self._all_ended():
+                late = [fate for fate in self.fates if not fate.ended]
                 self._last_look()
+                for fate in late:
+                    fate.result = None
                 return blame.for_timeout(self.fates, limit)
             if time.monotonic() >= next_probe:
                 if self._deadlocked():
@@ -75,7 +78,7 @@ class Supervisor:
         if self._starting:
             return False
         if self._unanswered:
-            self._ask_for_stacks()
+            self._ask_for_stacks(final=False)
             return False
         seen = {fate.rank: fate.seen for fate in self.fates if fate.seen}
         parked = [fate.rank for fate in self.fates if fate.ended or fate.exchange]
@@ -92,18 +95,18 @@ class Supervisor:
         for rank in self._unanswered:
             self._site.send(rank, Message("probe", (self._ticket, with_places)))
 
-    def _ask_for_stacks(self) -> None:
+    def _ask_for_stacks(self, final: bool) -> None:
         """Ranks whose watcher cannot answer, because C code holds the GIL, write their stack on a signal."""
         for rank in self._unanswered:
             if not self.fates[rank].dead:
-                self._site.send(rank, Message("write-stack"))
+                self._site.send(rank, Message("write-stack", final))
 
     def _last_look(self) -> None:
         self._probe(with_places=True)
         patience = _ANSWER_WITHIN if self._site.one_machine else 1.0
         self._pump_until(lambda: not self._unanswered, patience)
         if self._unanswered:
-            self._ask_for_stacks()
+            self._ask_for_stacks(final=True)
             self._pump_until(
                 lambda: not self._unanswered, patience * (10 if self._all_returned_or_raised() else 1)
             )
@@ -160,7 +163,7 @@ class Supervisor:
         if ticket == self._ticket:
             self._unanswered.discard(fate.rank)
             fate.seen = snapshot
-        if snapshot and not fate.dead:
+        if snapshot and snapshot.stack and not fate.dead:
             fate.stack = snapshot.stack
 
     def _on_returned(self, fate: Fate, message: Message) -> None:

@@ -145,12 +145,12 @@ class _Server:
         if group not in self.groups:
             return
         try:
-            wanted = group.conversation.wait().body
+            wanted, final = group.conversation.wait().body
         except EOFError:
             self.end(group)
             return
         for pid, rank in group.ranks.items():
-            if rank == wanted:
+            if rank == wanted and (final or _computing(pid)):
                 os.kill(pid, signal.SIGURG)  # it writes its stack, even while C code holds the GIL
 
     def _reap(self) -> None:
@@ -173,6 +173,13 @@ class _Server:
         self.groups.remove(group)
         self.selector.unregister(group.conversation.socket)
         group.conversation.close()
+
+
+def _computing(pid: int) -> bool:
+    """A signal would cut short a sleep in C code, so a rank that will go on gets one only while it computes."""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()[0] == b"R"
+    return False
 
 
 def kill_group(leader: int) -> None:
