@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -192,7 +193,8 @@ def peak(tensor: Tensor) -> float:
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The tensor's elements in order, copied only if they are not laid out so on the CPU."""
     flat = tensor.detach().to_dense().resolve_conj().cpu().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+    # Tensor.numpy() would make the storage unresizable for good, and FSDP frees a weight by resizing it.
+    return np.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8)).data
 
 
 def _whereabouts(tensor: Tensor) -> tuple[int, int]:
