@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from labkit.diffs import layout
-from labkit.diffs.measure import STRETCH, Pair, gap
+from labkit.diffs.measure import Pair, gap
 from labkit.diffs.rows import Row, Sketch
 from labkit.diffs.sides import Side, Spread
 
@@ -58,7 +58,7 @@ class Keeper:
             row._whole = single, _by_rank(ranks, _whole(sides[1], ranks)) if ranks else {}
         if shown.numel and (whole or self._takes_turn(row)):
             canvas = _Canvas(shown, _CELLS[True])
-            length = max(STRETCH // len(shown.copies), 1)
+            length = max(sides[0].stretch // len(shown.copies), 1)
             for start in range(0, shown.numel, length):
                 values = sides[shown is ranks].read(shown, start, min(start + length, shown.numel))
                 canvas.add(start, *((values[0], []) if shown is reference else (None, values)))

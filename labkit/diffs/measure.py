@@ -14,7 +14,6 @@ from labkit.diffs.messages import Key
 from labkit.diffs.sides import Side, Spread
 from labkit.diffs.tolerance import Tolerance
 
-STRETCH = 1 << 18  # elements, over all copies
 _LEAST_STRETCH = 1 << 14
 
 
@@ -45,7 +44,7 @@ class Pair:
         self.reference, self.ranks, self.tolerance = reference, ranks, tolerance
         adaptive = tolerance.travel and tolerance.quiet_noise
         self._quiet = sides[0].tensors.get(Key(reference.key.name, "quiet")) if adaptive else None
-        self._length = max(STRETCH // max(len(ranks.copies), 1), _LEAST_STRETCH)
+        self._length = max(sides[0].stretch // max(len(ranks.copies), 1), _LEAST_STRETCH)
 
     def stretches(self) -> Iterator[Stretch]:
         """The whole tensor in order. A large one is fetched anew each time."""

@@ -18,6 +18,8 @@ from labkit.engines.state import Region
 if TYPE_CHECKING:
     from labkit.ranks import Group
 
+_SHORTEST, _LONGEST = 1 << 18, 1 << 22
+
 
 @dataclass(frozen=True)
 class Share:
@@ -93,6 +95,7 @@ class Side:
         self._group, self._subject, self._heading = group, subject, heading
         self.manifests: dict[int, Manifest] = {}
         self.tensors: dict[Key, Spread] = {}
+        self.stretch = _SHORTEST  # how many elements to read at a time, over all copies
         self._ready: dict[tuple[int, Request], np.ndarray] = {}
 
     def call(self, action: str, *args: Any) -> list[Any]:
@@ -121,6 +124,10 @@ class Side:
         self.manifests = {rank: reply for rank, reply in enumerate(replies) if reply is not None}
         keys = dict.fromkeys(key for manifest in self.manifests.values() for key in manifest.entries)
         self.tensors = {key: self._spread(key) for key in keys}
+        judged = sum(
+            spread.numel for key, spread in self.tensors.items() if key.what in ("grad", "param", "value")
+        )
+        self.stretch = min(max(judged // 32, _SHORTEST), _LONGEST)
         self._ready = {}
         return bool(self.manifests)
 

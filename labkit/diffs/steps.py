@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from labkit.diffs.keep import Keeper
-from labkit.diffs.measure import STRETCH, Pair
+from labkit.diffs.measure import Pair
 from labkit.diffs.messages import Key
 from labkit.diffs.rows import Row
 from labkit.diffs.sides import Side, Spread
@@ -82,7 +82,7 @@ class Step:
         batch: list[_Match] = []
         load = 0
         for match in matches:
-            if batch and load + _load(match) > 2 * STRETCH:
+            if batch and load + _load(match) > 2 * self._sides[0].stretch:
                 yield from self._fetched(batch)
                 batch, load = [], 0
             batch.append(match)
@@ -91,7 +91,7 @@ class Step:
 
     def _fetched(self, batch: list[_Match]) -> list[_Match]:
         single, many = self._sides
-        small = [match for match in batch if _load(match) <= STRETCH]
+        small = [match for match in batch if _load(match) <= single.stretch]
         quiet = [
             single.tensors.get(Key(key.name, "quiet"))
             for key, _, _ in small
