@@ -105,7 +105,7 @@ def _check(fn: object, reference: object, rtol: object, atol: object) -> None:
             kind.__module__ == "torch.nn.modules.module" for kind in type(given).__mro__
         ):
             raise TypeError(
-                f"compare: {name} must be a function that builds and runs the model, and this is a "
+                f"compare: {name} must be a function that builds and runs the model, not an object of type "
                 f"{type(given).__name__}. Pass the function itself, without calling it."
             )
     for name, given in (("rtol", rtol), ("atol", atol)):
