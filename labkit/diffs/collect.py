@@ -107,7 +107,7 @@ class Program:
             self._precisions.add(dtype_name(held.compute_dtype))
         self._add(held.what, held, held.value, **({} if held.what == "buffer" else self._history(held)))
 
-    def _history(self, held: Held) -> dict[str, float]:
+    def _history(self, held: Held) -> dict[str, Any]:
         """What training did to a weight. A returned copy of a weight or a gradient is judged as one."""
         local, facts = held.value.local, {}
         if held.what == "value":

@@ -97,7 +97,7 @@ class _Canvas:
         )
         self._reference: list[np.ndarray] = []
         self._copies: list[list[np.ndarray]] = []
-        self._difference = np.zeros(self._positions.shape, np.float32)
+        self._difference: np.ndarray = np.zeros(self._positions.shape, np.float32)
 
     def add(self, start: int, reference: np.ndarray | None, copies: list[np.ndarray]) -> None:
         flat = self._positions.ravel()

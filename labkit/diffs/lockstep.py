@@ -48,7 +48,9 @@ def compare(
     from labkit.ranks import Group
 
     _check(fn, reference, rtol, atol)
-    alone = {name: value for name, value in launch_options.items() if name != "cluster"} | {"world_size": 1}
+    alone: dict[str, Any] = {name: value for name, value in launch_options.items() if name != "cluster"} | {
+        "world_size": 1
+    }
     with Group(seed=seed, **launch_options) as many, Group(seed=seed, **alone) as one:
         one.label = "reference"
         one._lasting = many._lasting = False  # after a failure there is no next call to speak of

@@ -218,7 +218,8 @@ def _address(local: Tensor) -> int:
 def _local(tensor: Tensor) -> Tensor:
     if nn.parameter.is_lazy(tensor):
         return tensor
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    detached = tensor.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else detached
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
