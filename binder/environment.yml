@@ -18,6 +18,7 @@ dependencies:
   - nbformat>=5.10
   - numpy>=1.26
   - papermill>=2.6
+  - pillow>=10.0
   - psutil>=5.9
   - pip
   - pip:

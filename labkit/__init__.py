@@ -21,7 +21,9 @@ if TYPE_CHECKING:
         reproduce,
         split,
     )
+    from labkit.notebook.explorer import explore
     from labkit.shards import shard_map
+    from labkit.timelines import timeline
 
 __all__ = [
     "Group",
@@ -29,15 +31,17 @@ __all__ = [
     "RankFailure",
     "compare",
     "device",
+    "explore",
     "launch",
     "mesh",
     "preload",
     "reproduce",
     "shard_map",
     "split",
+    "timeline",
 ]
 
-_HOMES = {"compare": "diffs", "shard_map": "shards"}
+_HOMES = {"compare": "diffs", "explore": "notebook.explorer", "shard_map": "shards", "timeline": "timelines"}
 
 
 def __getattr__(name: str) -> Any:

@@ -59,9 +59,13 @@ class _PngOf:
 
 
 def png(drawn: Figure) -> bytes:
-    """The figure as PNG bytes that do not depend on the matplotlib release's name."""
-    out = io.BytesIO()
-    drawn.savefig(out, format="png", metadata={"Software": None})
+    """The figure as a PNG of 256 colours, which is a quarter of the size and keeps notebooks small."""
+    from PIL import Image
+
+    full, out = io.BytesIO(), io.BytesIO()
+    drawn.savefig(full, format="png", pil_kwargs={"compress_level": 0})
+    picture = Image.open(full).convert("RGB")
+    picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(out, "png")
     return out.getvalue()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
-from labkit.course.kernel import _ThisInterpreter
+from labkit.course.kernel import ThisInterpreter
 
 
 def pytest_runtest_setup(item):
@@ -64,7 +64,7 @@ class Kernel:
         self.temporary = folder / "t"
         self.temporary.mkdir()
         self.manager = KernelManager(
-            kernel_name="python3", kernel_spec_manager=_ThisInterpreter(), ip="127.0.0.1"
+            kernel_name="python3", kernel_spec_manager=ThisInterpreter(), ip="127.0.0.1"
         )
         environment = {name: text for name, text in os.environ.items() if name != "MPLBACKEND"}
         self.manager.start_kernel(cwd=str(folder), env={**environment, "TMPDIR": str(self.temporary)})

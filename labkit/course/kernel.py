@@ -22,7 +22,7 @@ from labkit.course.errors import Stopped
 _LONGEST_SOCKET_PATH = 95  # a Unix socket's path has about 100 bytes, and the kernel appends a number
 
 
-class _ThisInterpreter(KernelSpecManager):
+class ThisInterpreter(KernelSpecManager):
     """Answers every kernel name with this interpreter, whatever kernelspecs are installed."""
 
     def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
@@ -42,7 +42,7 @@ class Kernel:
         use_ipc = os.name == "posix" and len(os.fsencode(sockets)) <= _LONGEST_SOCKET_PATH
         self.manager = AsyncKernelManager(
             kernel_name="python3",
-            kernel_spec_manager=_ThisInterpreter(),
+            kernel_spec_manager=ThisInterpreter(),
             connection_file=str(scratch / "connection.json"),
             transport="ipc" if use_ipc else "tcp",
             ip=str(sockets) if use_ipc else "127.0.0.1",
@@ -123,6 +123,7 @@ def _handling_signals(kernel: Kernel) -> Iterator[None]:
 def _environment() -> dict[str, str]:
     env = dict(os.environ)
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
+    env["LABKIT_STATIC"] = "1"  # `explore` shows a picture in place of controls
     env.pop("MPLBACKEND", None)  # CI jobs often set Agg, which would drop every figure from the notebook
     return env
 

@@ -40,7 +40,7 @@ class UnsupportedTorch(RuntimeError):
 
 
 @contextmanager
-def _private_names() -> Iterator[None]:
+def private_names() -> Iterator[None]:
     import torch
 
     try:
@@ -62,7 +62,7 @@ def _require_module(model: object) -> None:
 def read_model(model: torch.nn.Module, prefix: str = "") -> list[Held]:
     """Every parameter, then every buffer, under the unwrapped model's names and in its order."""
     _require_module(model)
-    with _private_names():
+    with private_names():
         from labkit.engines.reader import read
 
         return read(model, prefix)[0]
@@ -71,7 +71,7 @@ def read_model(model: torch.nn.Module, prefix: str = "") -> list[Held]:
 def read_units(model: torch.nn.Module, prefix: str = "") -> list[Unit]:
     """The FSDP units, parents before children."""
     _require_module(model)
-    with _private_names():
+    with private_names():
         from labkit.engines.reader import read
 
         return read(model, prefix)[1]
@@ -80,7 +80,7 @@ def read_units(model: torch.nn.Module, prefix: str = "") -> list[Unit]:
 def read_modules(model: torch.nn.Module, prefix: str = "") -> list[tuple[str, torch.nn.Module]]:
     """What `named_modules(remove_duplicate=False)` gave before the model was wrapped."""
     _require_module(model)
-    with _private_names():
+    with private_names():
         from labkit.engines.tree import walk
 
         return [(node.path, node.module) for node in walk(model, prefix)]
@@ -92,7 +92,7 @@ def read_tensor(name: str, tensor: torch.Tensor) -> Held:
 
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name!r} should be a tensor, got {type(tensor).__name__}")
-    with _private_names():
+    with private_names():
         from labkit.engines.dtensor import held
 
         return held(name, "value", tensor)
@@ -100,7 +100,7 @@ def read_tensor(name: str, tensor: torch.Tensor) -> Held:
 
 def class_name(module: torch.nn.Module) -> str:
     """The name of the module's class before `fully_shard` gave it a new one."""
-    with _private_names():
+    with private_names():
         from labkit.engines import tree
 
         return tree.class_name(module)
@@ -108,7 +108,7 @@ def class_name(module: torch.nn.Module) -> str:
 
 def read_bytes(tensor: torch.Tensor) -> int:
     """The size of the tensor's elements on this rank."""
-    with _private_names():
+    with private_names():
         from labkit.engines.dtensor import local_bytes
 
         return local_bytes(tensor)
@@ -116,7 +116,7 @@ def read_bytes(tensor: torch.Tensor) -> int:
 
 def read_optimizer_bytes(optimizer: torch.optim.Optimizer) -> int:
     """The size of the optimizer's state on this rank."""
-    with _private_names():
+    with private_names():
         from labkit.engines.dtensor import local_bytes
 
         inner = getattr(optimizer, "optim", optimizer)  # ZeroRedundancyOptimizer keeps its share there

@@ -35,6 +35,7 @@ class Fate:
     exchange: tuple[str, Sequence[Any]] | None = None
     seen: Snapshot | None = None
     stack: tuple[places.Frame, ...] = ()  # the latest known
+    posts: list[Any] = field(default_factory=list)
     assigned: set[Any] = field(default_factory=set)
 
     @property

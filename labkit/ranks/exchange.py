@@ -27,6 +27,12 @@ def exchange(value: Value, what: str) -> list[Value]:
     return values
 
 
+def post(value: object) -> None:
+    """Hand labkit's own plain data to the caller now. It arrives even if this rank dies next."""
+    if context.seat:
+        context.seat.calls.send(Message("post", value))
+
+
 def ask(message: Message) -> Message:
     """Send to the supervisor and wait for its answer."""
     assert context.seat

@@ -6,7 +6,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
-from labkit.ranks.states import RankState
+from labkit.ranks.states import Collective, RankState
 
 KINDS = ("exception", "exit", "crash", "deadlock", "timeout", "mismatch")
 
@@ -33,6 +33,8 @@ class RankFailure(RuntimeError):
         self.stderr: list[str] = []
         self._lead, self._details = lead, details
         self._remarks: list[str] = []
+        self._posts: list[list[Any]] = []  # for instruments: what each rank posted,
+        self._records: list[Sequence[Collective]] = []  # and its last collectives
 
     def during(self, text: str) -> RankFailure:
         """Put a line in front that says which of several runs this was."""

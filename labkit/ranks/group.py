@@ -31,6 +31,7 @@ class Run(Sequence[Value], Generic[Value]):
 
     def __init__(self, values: list[Value], stdout: list[str], stderr: list[str]) -> None:
         self._values, self.stdout, self.stderr = values, stdout, stderr
+        self._posts: list[list[Any]] = []
 
     @overload
     def __getitem__(self, rank: int) -> Value: ...
@@ -84,7 +85,7 @@ class Group:
 
     def run(self, fn: Callable[..., Value], /, *args: Any) -> Run[Value]:
         """Call `fn(*args)` on every rank."""
-        _check_function(fn)
+        check_function(fn)
         if self._closed:
             raise RuntimeError("This group is closed. Make a new labkit.Group.")
         with self._busy:
@@ -94,7 +95,9 @@ class Group:
             frames = self._outbound.pack(fn, args)
             supervisor = self._supervise(frames)
         values = [_unpack(fate.rank, fate.result) for fate in supervisor.fates]
-        return Run(values, supervisor.output.texts("stdout"), supervisor.output.texts("stderr"))
+        run = Run(values, supervisor.output.texts("stdout"), supervisor.output.texts("stderr"))
+        run._posts = [fate.posts for fate in supervisor.fates]
+        return run
 
     def _supervise(self, frames: Sequence[Any]) -> Supervisor:
         supervisor, starting = None, self._site is None
@@ -115,6 +118,8 @@ class Group:
         if failure is None:
             return supervisor
         failure.stdout, failure.stderr = supervisor.output.texts("stdout"), supervisor.output.texts("stderr")
+        failure._posts = [fate.posts for fate in supervisor.fates]
+        failure._records = [fate.seen.collectives if fate.seen else () for fate in supervisor.fates]
         if not supervisor.in_step:
             self._stop()
             failure._remarks += [STATE_GONE] * self._lasting
@@ -227,7 +232,7 @@ def reproduce(
     raise NotReproduced(f"Expected {wanted}, but the run passed on every rank.")
 
 
-def _check_function(fn: object) -> None:
+def check_function(fn: object) -> None:
     if not callable(fn):
         raise TypeError(
             f"Expected a function to run on the ranks, not {type(fn).__name__}. "

@@ -131,7 +131,7 @@ class LocalSite:
     def _hear(self, key: tuple[int, str], events: list[Event]) -> None:
         try:
             while key in self._channels and (message := self._channels[key].receive()):
-                if key[1] == "calls":
+                if key[1] == "calls" and message.kind != "post":
                     self._drain(key[0], events)
                 events.append((key[0], message))
         except EOFError:

@@ -100,6 +100,14 @@ def users_frame(stack: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in reversed(stack) if frame.user), None)
 
 
+def caller(frame: FrameType | None = None) -> Frame | None:
+    """The user's innermost line on the current stack, or from this frame outwards."""
+    frame = frame or sys._getframe(1)
+    while frame and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return from_walk([(frame, frame.f_lineno)])[0] if frame else None
+
+
 def listing(stack: Sequence[Frame]) -> list[str]:
     """A stack as lines. Of each stretch of library frames, only the first and last are shown."""
     lines: list[str] = []

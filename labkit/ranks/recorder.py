@@ -7,6 +7,7 @@ most releases not send and recv. Thin wrappers on `Work.wait`, `send` and `recv`
 from __future__ import annotations
 
 import pickle
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,7 @@ from labkit.ranks import places
 from labkit.ranks.states import Collective, Transfer
 
 _transfers: weakref.WeakKeyDictionary[Any, Transfer] = weakref.WeakKeyDictionary()
+_followers: list[Follower] = []
 _NAMES = {
     "_allgather_base": "all_gather",
     "all_gather_into_tensor_coalesced": "all_gather",
@@ -41,6 +43,8 @@ def _watched_wait(original: Callable[..., Any]) -> Callable[..., Any]:
         result = original(work, *args, **kwargs)
         if _transfers and isinstance(work, dist.Work):
             _transfers.pop(work, None)
+        for follower in _followers:
+            follower.tick()
         return result
 
     return wait
@@ -51,7 +55,9 @@ def _watched_transfer(original: Callable[..., Any], op: str, has_peer: bool) -> 
         work = original(group, tensors, *args, **kwargs)
         with suppress(ValueError, IndexError, TypeError, RuntimeError):  # a group that torch does not track
             peer = dist.get_global_rank(group, args[0]) if has_peer else None
-            _transfers[work] = Transfer(op, peer, args[-1], group.group_name)
+            _transfers[work] = Transfer(op, peer, args[-1], group.group_name, time.time())
+            for follower in _followers:
+                follower.tell(_transfers[work])
         return work
 
     return transfer
@@ -71,7 +77,27 @@ def open_transfers() -> tuple[Transfer, ...]:
     return tuple(filter(None, (_transfers.get(work) for ref in _transfers.keyrefs() if (work := ref()))))
 
 
-def collectives(with_places: bool = False) -> tuple[Collective, ...]:
+class Follower:
+    """Passes on every collective and transfer once, reading the recorder before its ring overwrites any."""
+
+    def __init__(self, tell: Callable[[Collective | Transfer], None]) -> None:
+        self.tell = tell
+        self._ticks = 0
+        self._since = time.time()
+        _followers.append(self)
+
+    def tick(self) -> None:
+        self._ticks += 1
+        if self._ticks % 64 == 0:
+            self.drain()
+
+    def drain(self) -> None:
+        for record in collectives(with_places=True, since=self._since):
+            self._since = max(self._since, record.time)
+            self.tell(record)
+
+
+def collectives(with_places: bool = False, since: float = 0) -> tuple[Collective, ...]:
     """The most recent collectives, oldest first."""
     c10d = torch._C._distributed_c10d
     dumps = ["_dump_fr_trace", *(["_dump_nccl_trace"] if torch.cuda.is_initialized() else [])]
@@ -88,7 +114,9 @@ def collectives(with_places: bool = False) -> tuple[Collective, ...]:
     return tuple(
         _collective(entry, members)
         for entry in entries
-        if not entry["is_p2p"] and not entry["profiling_name"].partition(":")[2].startswith(("send", "recv"))
+        if entry["time_created_ns"] / 1e9 > since
+        and not entry["is_p2p"]
+        and not entry["profiling_name"].partition(":")[2].startswith(("send", "recv"))
     )
 
 
@@ -106,6 +134,7 @@ def _collective(entry: dict[str, Any], members: dict[Any, tuple[int, ...]]) -> C
         dtypes=tuple(entry["input_dtypes"]),
         done=entry["retired"],
         frame=places.users_frame(stack),
+        time=entry["time_created_ns"] / 1e9,
     )
 
 

@@ -25,6 +25,7 @@ class Collective:
     dtypes: tuple[str, ...]
     done: bool
     frame: Frame | None = None
+    time: float = 0
 
     @property
     def key(self) -> tuple[str, str, int]:
@@ -52,6 +53,7 @@ class Transfer:
     peer: int | None
     tag: int
     group: str
+    time: float = 0
 
     def __str__(self) -> str:
         peer = "any rank" if self.peer is None else f"rank {self.peer}"

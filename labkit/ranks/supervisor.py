@@ -99,14 +99,14 @@ class Supervisor:
         """Ranks whose watcher cannot answer, because C code holds the GIL, write their stack on a signal."""
         for rank in self._unanswered:
             if not self.fates[rank].dead:
-                self._site.send(rank, Message("write-stack", final))
+                self._site.send(rank, Message("write-stack", None if final else self._ticket))
 
     def _last_look(self) -> None:
         self._probe(with_places=True)
         patience = _ANSWER_WITHIN if self._site.one_machine else 1.0
         self._pump_until(lambda: not self._unanswered, patience)
         if self._unanswered:
-            self._ask_for_stacks(final=True)
+            self._ask_for_stacks(final=not self._all_returned_or_raised())
             self._pump_until(
                 lambda: not self._unanswered, patience * (10 if self._all_returned_or_raised() else 1)
             )
@@ -146,6 +146,9 @@ class Supervisor:
         self.output.display(fate.rank, message.frames)
         if message.body:
             self._site.send(fate.rank, Message("shown"))
+
+    def _on_post(self, fate: Fate, message: Message) -> None:
+        fate.posts.append(message.body)
 
     def _on_exchange(self, fate: Fate, message: Message) -> None:
         fate.exchange = message.body, message.frames

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import importlib.util
+import math
 import os
 import selectors
 import shutil
@@ -31,6 +32,20 @@ class _Group:
     conversation: Channel
     folder: str
     ranks: dict[int, int] = field(default_factory=dict)  # by process id
+    _unanswered: dict[int, tuple[int, float]] = field(default_factory=dict)
+
+    def deep_in_c(self, pid: int, probe: int) -> bool:
+        """Has this rank computed for a while without letting its watcher answer? True once for a probe.
+
+        Only then is it safe to signal a rank that will go on. A signal would cut short a sleep in C code, and
+        faulthandler can crash an interpreter that it interrupts between two frames.
+        """
+        now = _main_thread_seconds(pid)
+        known, since = self._unanswered.get(pid, (None, now))
+        deep = known == probe and now - since >= 0.15
+        if deep or known != probe:
+            self._unanswered[pid] = probe, math.inf if deep else now
+        return deep
 
 
 class _Server:
@@ -145,12 +160,12 @@ class _Server:
         if group not in self.groups:
             return
         try:
-            wanted, final = group.conversation.wait().body
+            wanted, probe = group.conversation.wait().body
         except EOFError:
             self.end(group)
             return
         for pid, rank in group.ranks.items():
-            if rank == wanted and (final or _computing(pid)):
+            if rank == wanted and (probe is None or group.deep_in_c(pid, probe)):
                 os.kill(pid, signal.SIGURG)  # it writes its stack, even while C code holds the GIL
 
     def _reap(self) -> None:
@@ -175,11 +190,10 @@ class _Server:
         group.conversation.close()
 
 
-def _computing(pid: int) -> bool:
-    """A signal would cut short a sleep in C code, so a rank that will go on gets one only while it computes."""
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
-        return stat.read().rpartition(b")")[2].split()[0] == b"R"
-    return False
+def _main_thread_seconds(pid: int) -> float:
+    with suppress(OSError), open(f"/proc/{pid}/task/{pid}/stat", "rb") as stat:
+        return sum(map(int, stat.read().rpartition(b")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
+    return 0
 
 
 def kill_group(leader: int) -> None:

@@ -62,10 +62,7 @@ def test_a_name_that_cannot_travel_is_explained_only_if_it_is_missed(kernel):
 def test_displays_and_figures_arrive_in_order(kernel):
     kernel.ok("%%ranks\nimport matplotlib.pyplot as plt\nfrom IPython.display import HTML, display")
     outputs = kernel.ok(
-        "%%ranks\n"
-        "display(HTML('<i>same</i>'))\n"
-        "plt.plot([0, dist.get_rank()]); plt.show()\n"
-        "plt.plot([1, 2]);"
+        "%%ranks\ndisplay(HTML('<i>same</i>'))\nplt.plot([0, dist.get_rank()]); plt.show()\nplt.plot([1, 2]);"
     )
     assert outputs.bundles[0]["text/html"] == "<i>same</i>"
     assert len(outputs.bundles) == 4 and len(set(outputs.pictures)) == 3

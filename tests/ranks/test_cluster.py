@@ -104,8 +104,11 @@ def test_ranks_span_the_hosts_and_report_as_they_do_locally(cluster, capsys):
         run = group.run(work, torch.ones(100_000))
         assert list(run) == [(4, local, {address}, 4) for address in ADDRESSES for local in "01"]
         assert run.stdout == ["summed\n"] * 4 and "[ranks 0-3] summed" in capsys.readouterr().out
-        store = {link.laddr.ip for link in psutil.Process(engines[0].pid).net_connections() if not link.raddr}
-        assert store == {ADDRESSES[0]}
+        engine = engines[0].pid
+        links = group.run(
+            lambda: [link.laddr.ip for link in psutil.Process(engine).net_connections() if not link.raddr]
+        )
+        assert links[0] == [ADDRESSES[0]]  # the store
         pids = list(group.run(os.getpid))
         with pytest.raises(labkit.RankFailure, match="ZeroDivisionError"):
             group.run(lambda: 1 / 0)

@@ -1,0 +1,24 @@
+"""Tells observers what the engines do as they do it, in terms that do not depend on the engine.
+
+Taps are patches on torch that are never taken out, so they belong on ranks that end with their run. They add no
+collective and change no tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from labkit.engines import private_names
+from labkit.engines.taps.hub import Observer, hub
+
+__all__ = ["Observer", "watch"]
+
+
+def watch(observers: Sequence[Observer], on_error: Callable[[Observer, Exception], None]) -> None:
+    """Report to these observers from now on. One that raises is passed to `on_error`; the run goes on."""
+    hub.subscribe(observers, on_error)
+    with private_names():
+        from labkit.engines.taps import ddp, fsdp1, fsdp2, operations, training, units
+
+        for tap in (units, fsdp1, fsdp2, ddp, training, operations):
+            tap.install()

@@ -1,0 +1,102 @@
+"""The events, and how they reach the observers."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from labkit.engines.taps.operations import Operation, Use
+    from labkit.engines.taps.units import LiveUnit
+
+
+class Observer:
+    """Override what you want to hear. Torch calls made from here are not observed."""
+
+    def wrapping(self, module: torch.nn.Module, engine: str) -> None:
+        """An engine is about to take this module."""
+
+    def wrapped(self, unit: LiveUnit) -> None: ...
+    def enter(self, unit: LiveUnit, inputs: Any) -> None:
+        """Forward begins, before the gather."""
+
+    def leave(self, unit: LiveUnit, output: Any, hooked: list[torch.Tensor]) -> None:
+        """Forward has ended, and the engine has put its backward hook on `hooked`."""
+
+    def gathered(self, unit: LiveUnit) -> None: ...
+    def freed(self, unit: LiveUnit) -> None: ...
+    def enter_backward(self, unit: LiveUnit) -> None:
+        """The hook on an output has fired."""
+
+    def gradients_ready(self, unit: LiveUnit) -> None:
+        """The post-backward hook has fired."""
+
+    def reduce(self, unit: LiveUnit, slots: list[Any]) -> None:
+        """The gradients of these of the unit's slots are about to be reduced."""
+
+    def leave_backward(self, unit: LiveUnit) -> None: ...
+    def backward(self, roots: Sequence[torch.Tensor], depth: int) -> None:
+        """Autograd starts. `depth` is above 0 inside another backward, as under a reentrant checkpoint."""
+
+    def backward_done(self, depth: int) -> None: ...
+    def step(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def operation(self, operation: Operation) -> None:
+        """A torch function has returned or raised. Those inside backward are not seen."""
+
+    def outside_use(self, use: Use) -> None:
+        """A unit's parameter was computed with as if whole, while sharded or outside the unit's forward."""
+
+
+class _Hub(threading.local):
+    busy = False
+    listeners: dict[str, list[Any]] = {}  # noqa: RUF012 (shared by all threads; only `busy` is each one's own)
+
+    def subscribe(
+        self, observers: Sequence[Observer], on_error: Callable[[Observer, Exception], None]
+    ) -> None:
+        for event in filter(lambda name: not name.startswith("_"), vars(Observer)):
+            overriding = [
+                each for each in observers if getattr(type(each), event) is not getattr(Observer, event)
+            ]
+            self.listeners[event] = [(each, getattr(each, event), on_error) for each in overriding]
+
+    def tell(self, event: str, *details: Any) -> None:
+        if self.busy or not self.listeners[event]:
+            return
+        self.busy = True
+        try:
+            with torch._C.DisableTorchFunction(), torch.no_grad():
+                for observer, method, on_error in self.listeners[event]:
+                    try:
+                        method(*details)
+                    except Exception as error:
+                        on_error(observer, error)
+        finally:
+            self.busy = False
+
+
+hub = _Hub()
+
+
+def tap(
+    owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
+) -> None:
+    """Call `before(*args)` ahead of `owner.name`, and `after(result, *args)` if it returns."""
+    original = getattr(owner, name)
+    before, after = (hook and torch.compiler.disable(hook) for hook in (before, after))
+
+    @functools.wraps(original)
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            before(*args, **kwargs)
+        result = original(*args, **kwargs)
+        if after:
+            after(result, *args, **kwargs)
+        return result
+
+    setattr(owner, name, tapped)

@@ -1,0 +1,153 @@
+"""A tap on every torch function that the user's code calls, and on uses of a unit's parameters among them.
+
+It is a function mode, since a dispatch mode would turn `torch.compile` off.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+
+from labkit.engines.taps.hub import hub
+from labkit.engines.taps.units import Slot, slot_of
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_RELAYS = (
+    os.path.dirname(__file__),
+    _TORCH + "overrides.py",
+    _TORCH + "_tensor.py",
+    _TORCH + "utils/_device.py",
+)
+_ENGINES = tuple(_TORCH + part for part in ("distributed/", "nn/parallel/", "optim/", "_dynamo/"))
+# These need a whole weight even when no gradient is recorded.
+_LAYERS = (
+    "linear",
+    "conv",
+    "embedding",
+    "matmul",
+    "rmatmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "mv",
+    "einsum",
+    "bilinear",
+    "lstm",
+    "gru",
+)
+_LAYERS += ("layer_norm", "group_norm", "rms_norm", "batch_norm", "multi_head_attention")  # type: ignore[assignment]
+
+
+@dataclass(slots=True)
+class Operation:
+    name: str  # "linear", "add_", or "data" for that property
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[torch.Tensor]  # among the arguments
+    result: Any
+    error: Exception | None
+    caller: FrameType
+    grad_enabled: bool
+
+
+@dataclass(frozen=True)
+class Use:
+    slot: Slot
+    operation: Operation
+    whole: bool  # true if it happened to be gathered
+    held: tuple[int, ...]  # the shape of what this rank has
+    method: str | None  # of the unit's module, through which the call came
+
+
+def tensors_in(value: Any, objects: bool = False, depth: int = 4) -> Iterator[torch.Tensor]:
+    """The tensors in nested containers and, if asked, in objects' attributes."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and not isinstance(value, str | torch.nn.Module | type):
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        elif not isinstance(value, list | tuple | set):
+            value = list(getattr(value, "__dict__", {}).values()) if objects else ()
+        for part in value:
+            yield from tensors_in(part, objects, depth - 1)
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            _report(func, args, kwargs, None, error)
+            raise
+        _report(func, args, kwargs, result, None)
+        return result
+
+
+def _report(func: Any, args: Any, kwargs: Any, result: Any, error: Exception | None) -> None:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        if name == "__get__" and not isinstance(result, torch.Tensor):
+            return
+        name = getattr(func.__self__, "__name__", "") + ("=" if name == "__set__" else "")
+    caller: Any = sys._getframe(2)
+    while caller.f_code.co_filename.startswith(_RELAYS) and caller.f_back:
+        caller = caller.f_back
+    if hub.busy or caller.f_code.co_filename.startswith(_ENGINES):
+        return
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    if kwargs or len(tensors) < len(args):
+        tensors = list(tensors_in((args, kwargs), depth=3))
+    operation = Operation(name, args, kwargs, tensors, result, error, caller, torch.is_grad_enabled())
+    for tensor in tensors:
+        if (slot := slot_of(tensor)) and (use := _outside_use(slot, tensor, operation)):
+            hub.tell("outside_use", use)
+    hub.tell("operation", operation)
+
+
+def _outside_use(slot: Slot, tensor: torch.Tensor, operation: Operation) -> Use | None:
+    if not _needs_whole(tensor, operation):
+        return None
+    with torch._C.DisableTorchFunction():
+        whole = slot.unit.is_whole(tensor)
+        if whole and slot.unit.active:
+            return None
+        held = tuple((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).shape)
+    return Use(slot, operation, whole, held, _method(slot, operation.caller))
+
+
+def _needs_whole(tensor: torch.Tensor, operation: Operation) -> bool:
+    """Elementwise work on shards without gradients (initialising, averaging) is right, and so is DTensor arithmetic."""
+    if isinstance(tensor, DTensor):
+        return operation.error is not None and not all(
+            isinstance(other, DTensor) for other in operation.tensors
+        )
+    if operation.error is not None or operation.name.strip("_").startswith(_LAYERS):
+        return True
+    result = operation.result
+    return isinstance(result, torch.Tensor) and result is not tensor and result.grad_fn is not None
+
+
+def _method(slot: Slot, frame: FrameType | None) -> str | None:
+    """The outermost method of the unit's module on the stack."""
+    found: dict[int, str] = {}
+    while frame:
+        code = frame.f_code
+        if code.co_argcount and not code.co_filename.startswith((_TORCH + "nn/modules/module.py", *_RELAYS)):
+            found[id(frame.f_locals.get(code.co_varnames[0]))] = code.co_name
+        frame = frame.f_back
+    return found.get(id(slot.unit.module))
+
+
+def install() -> None:
+    _Mode().__enter__()

@@ -1,0 +1,70 @@
+"""The result of `timeline`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from labkit import style
+from labkit.ranks import RankFailure
+from labkit.timelines import findings
+from labkit.timelines.events import Event
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PRINTED = 80
+
+
+@dataclass(repr=False, eq=False)
+class Trace(style.Drawn):
+    """What each rank did, in order."""
+
+    events: list[Event]
+    world_size: int
+    failure: RankFailure | None
+    values: list[Any]  # what the ranks returned; None for what cannot leave a rank
+    notes: list[str]
+    _classes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def missed_hooks(self) -> list[str]:
+        """The units that backward entered without passing the hook on their output."""
+        missed = findings.missed_hooks(self.events)
+        return list(dict.fromkeys(event.unit or "" for event in missed))
+
+    def plot(self, name: str | None = None, step: int | None = None) -> Figure:
+        """All units, or the one called `name` and those below it; a stretch of the run, or one optimizer step."""
+        from labkit.timelines.picture import draw
+
+        if name is not None and not any(is_within(unit, name) for unit in self._classes):
+            known = ", ".join(map(repr, list(self._classes)[:20])) or "none"
+            raise KeyError(f"No unit is called {name!r} or lies below it. The units that ran: {known}.")
+        steps = sorted({event.step for event in self.events})
+        if step is not None and step not in steps:
+            raise ValueError(f"There is no step {step}. The steps: {style.spans(steps) or 'none'}.")
+        return draw(self, name, step)
+
+    def __str__(self) -> str:
+        lines = [findings.headline(self.events, self.world_size, self.failure).text]
+        ranks: dict[tuple[object, ...], list[int]] = {}
+        for event in sorted(self.events, key=lambda event: event.start):
+            unit = "" if event.unit is None else event.unit or "(root)"
+            state = "" if event.finished else "never fired" if event.kind == "hook" else "unfinished"
+            ranks.setdefault((event.start, event.kind, unit, event.detail, state, event.place), []).append(
+                event.rank
+            )
+        rows = [(style.spans(same), *cells[1:]) for cells, same in ranks.items()]
+        if len(rows) > _PRINTED:
+            gap = [("...", f"{len(rows) - _PRINTED} more", "", "", "", "")]
+            rows = gap + rows[-_PRINTED:] if self.failure else rows[:_PRINTED] + gap
+        if rows:
+            lines.append(style.table(("ranks", "event", "unit", "detail", "state", "where"), rows))
+        lines += [f"Note: {note}." for note in self.notes]
+        if self.failure:
+            lines.append(self.failure._lead)
+        return "\n\n".join(lines)
+
+
+def is_within(unit: str, name: str) -> bool:
+    return unit == name or unit.startswith(f"{name}.")

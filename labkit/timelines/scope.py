@@ -1,0 +1,82 @@
+"""Chooses what fits in the picture: a stretch of the run, some lanes, and a row for each unit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from labkit import style
+from labkit.timelines.events import Event
+from labkit.timelines.findings import Headline
+from labkit.timelines.result import Trace, is_within
+
+_COLUMNS, _LANES, _UNIT_ROWS = 130, 4, 7
+
+
+@dataclass(frozen=True)
+class Scope:
+    first: int
+    last: int
+    lanes: list[list[int]]  # the ranks of each
+    rows: dict[str, str]  # a unit's row label; several may share one
+    remarks: list[str]
+
+
+def choose(trace: Trace, headline: Headline, name: str | None, step: int | None) -> Scope:
+    events = [event for event in trace.events if step in (None, event.step)]
+    first, last = min((e.start for e in events), default=0), max((e.end for e in events), default=1)
+    remarks = []
+    if step is None and last - first > _COLUMNS:
+        first, last = _stretch(trace, headline, name, last)
+        steps = {event.step for event in events if first <= event.start < last}
+        remarks.append(
+            f"Part of the run is shown ({'steps' if len(steps) > 1 else 'step'} {style.spans(steps)})."
+        )
+    shown = [event for event in events if event.start < last and event.end > first]
+    lanes = _lanes(trace, shown)
+    if len(lanes) > _LANES:
+        remarks.append(f"{style.count(sum(map(len, lanes[_LANES:])), 'rank')} left out.")
+    return Scope(first, last, sorted(lanes[:_LANES]), _rows(trace, shown, headline, name), remarks)
+
+
+def _stretch(trace: Trace, headline: Headline, name: str | None, end: int) -> tuple[int, int]:
+    named = [
+        event for event in trace.events if name is not None and event.unit and is_within(event.unit, name)
+    ]
+    if trace.failure and not named:
+        return end - _COLUMNS, end
+    if focus := named or headline.events:
+        first = min(max(focus[0].start - _COLUMNS // 4, 0), end - _COLUMNS)
+        return first, first + _COLUMNS
+    whole_steps = [event.end for event in trace.events if event.kind == "step" and event.end <= _COLUMNS]
+    return 0, max(whole_steps, default=_COLUMNS)
+
+
+def _lanes(trace: Trace, events: list[Event]) -> list[list[int]]:
+    """A lane a rank. In a large group, ranks that did the same share one, and the odd ones come first."""
+    if trace.world_size <= _LANES:
+        return [[rank] for rank in range(trace.world_size)]
+    stories: list[list[object]] = [[] for _ in range(trace.world_size)]
+    for event in events:
+        stories[event.rank].append((event.kind, event.unit, event.detail, event.start, event.finished))
+    for state in trace.failure.states if trace.failure else ():
+        stories[state.rank].append(state.doing)
+    alike: dict[object, list[int]] = {}
+    for rank, story in enumerate(stories):
+        alike.setdefault(tuple(story), []).append(rank)
+    return sorted(alike.values(), key=len)
+
+
+def _rows(trace: Trace, events: list[Event], headline: Headline, name: str | None) -> dict[str, str]:
+    present = {event.unit for event in events}
+    units = [unit for unit in trace._classes if unit in present and (name is None or is_within(unit, name))]
+    labels = {unit: _clip(unit or f"root: {trace._classes[unit]}") for unit in units}
+    if len(units) <= _UNIT_ROWS:
+        return labels
+    pointed_at = [event.unit for event in headline.events]
+    kept = sorted(units, key=lambda unit: (unit not in pointed_at, unit != ""))[: _UNIT_ROWS - 1]
+    others = f"{len(units) - len(kept)} other units"
+    return {**{u: labels[u] for u in units if u in kept}, **{u: others for u in units if u not in kept}}
+
+
+def _clip(label: str) -> str:
+    return label if len(label) <= 26 else "…" + label[-25:]

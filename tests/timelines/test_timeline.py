@@ -1,0 +1,201 @@
+import os
+import pickle
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import ShardingStrategy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+import labkit
+from labkit import engines, style
+
+
+class Block(nn.Module):
+    def __init__(self, view=False):
+        super().__init__()
+        self.linear, self.view = nn.Linear(4, 4), view
+
+    def forward(self, x):
+        y = self.linear(x)
+        return y.view(-1, 4) if self.view else y.tanh()
+
+    def inverse(self, y):
+        return self.linear(y)
+
+
+def wrap(model, engine, **options):
+    if engine == "ddp":
+        return DDP(model)
+    if engine == "fsdp2":
+        for module in [*(m for m in model.modules() if isinstance(m, Block)), model]:
+            fully_shard(module, mesh=labkit.mesh())
+        return model
+    options = {"use_orig_params": engine == "fsdp1", "device_id": labkit.device(), **options}
+    return FSDP(model, auto_wrap_policy=ModuleWrapPolicy({Block}), **options)
+
+
+def train(engine, blocks=2, steps=2):
+    torch.manual_seed(0)
+    model = wrap(nn.Sequential(*(Block() for _ in range(blocks)), nn.Linear(4, 1)), engine)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = model(torch.rand(2, 4) + dist.get_rank()).square().mean()
+        loss.backward()
+        optimizer.step()
+    return [loss.item(), *(held.value.local.tolist() for held in engines.read_model(model))]
+
+
+def inverse(engine, **options):
+    model = wrap(nn.Sequential(Block(), nn.Linear(4, 1)), engine, **options)
+    model(torch.ones(2, 4))
+    model[0].inverse(torch.ones(2, 4))
+
+
+def in_place(engine):
+    model = wrap(nn.Sequential(Block(), Block(view=True), nn.ReLU(inplace=True), nn.Linear(4, 1)), engine)
+    model(torch.ones(2, 4)).sum().backward()
+
+
+def hang():
+    model = wrap(nn.Sequential(Block(), Block()), "fsdp2")
+    model(torch.ones(2, 4)).sum().backward()
+    dist.barrier() if dist.get_rank() else model(torch.ones(2, 4))
+
+
+def kinds(trace, unit, rank=0, step=0):
+    return [
+        event.kind for event in trace.events if (event.unit, event.rank, event.step) == (unit, rank, step)
+    ]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp1", "flat", "fsdp2"])
+def test_a_healthy_run_is_traced_and_unchanged(engine):
+    trace = labkit.timeline(train, engine)
+    assert trace.values == list(labkit.launch(train, engine))
+    assert (trace.failure, trace.missed_hooks, trace.notes) == (None, [], [])
+    assert all(event.finished for event in trace.events)
+    collectives = [
+        [(e.start, e.detail) for e in trace.events if (e.kind, e.rank) == ("collective", r)] for r in (0, 1)
+    ]
+    assert collectives[0] == collectives[1]
+    if engine == "ddp":
+        assert sum(detail == "all_reduce of float32[45]" for _, detail in collectives[0]) == 2
+    else:
+        again = (
+            ["unit-backward", "gather"] if engine == "fsdp2" else ["gather", "unit-backward"]
+        )  # prefetched
+        story = ["forward", "gather", "free", "hook", *again, "post-hook", "free", "reduce"]
+        assert kinds(trace, "1") == kinds(trace, "1", rank=1, step=1) == story
+        assert len(collectives[0]) == 2 * (5 + 3)
+        first = next(event for event in trace.events if (event.kind, event.unit) == ("gather", "0"))
+        assert first.gathered_bytes == 4 * (20 + (10 if engine == "fsdp2" else 6))
+        assert trace.events[-1].gathered_bytes == 0 and "test_timeline.py" in first.place
+    assert str(pickle.loads(pickle.dumps(trace))) == str(trace)
+
+
+@pytest.mark.parametrize("engine", ["fsdp1", "flat", "fsdp2"])
+def test_a_method_that_runs_with_nothing_gathered(engine):
+    trace = labkit.timeline(inverse, engine)
+    assert trace.failure is not None
+    assert str(trace).startswith("inverse() used the weights of unit 0 with nothing gathered")
+
+
+def test_a_method_that_finds_the_weights_gathered_by_luck():
+    trace = labkit.timeline(partial(inverse, "fsdp1", sharding_strategy=ShardingStrategy.SHARD_GRAD_OP))
+    assert trace.failure is None and kinds(trace, "0")[-1] == "outside"
+
+
+@pytest.mark.parametrize("engine", ["fsdp1", "fsdp2"])
+def test_the_hook_that_never_fired(engine):
+    trace = labkit.timeline(in_place, engine)
+    assert trace.failure is not None and trace.missed_hooks == ["1"]
+
+
+@pytest.mark.parametrize("engine", ["fsdp1", "fsdp2"])
+def test_checkpointing_and_an_unused_forward_miss_no_hook(engine):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return self[2](checkpoint(self[1], self[0](x), use_reentrant=False))
+
+    def run():
+        model = wrap(Checkpointed(Block(), Block(), nn.Linear(4, 1)), engine)
+        model(torch.ones(2, 4)).sum().backward()
+        model(torch.ones(2, 4))
+
+    trace = labkit.timeline(run)
+    assert (trace.failure, trace.missed_hooks) == (None, [])
+    assert not {"outside", "ungathered"} & {event.kind for event in trace.events}
+
+
+def test_where_the_ranks_part():
+    trace = labkit.timeline(hang)
+    stuck = [event for event in trace.events if event.kind == "collective" and not event.finished]
+    assert [event.detail.split()[0] for event in stuck] == ["all_gather", "barrier"]
+    assert stuck[0].start == stuck[1].start and str(trace).startswith("The ranks part")
+
+
+def test_events_outlive_a_crash_and_the_recorders_ring():
+    def run():
+        for _ in range(600):
+            dist.all_reduce(torch.ones(1))
+        dist.send(torch.ones(1), 1) if dist.get_rank() == 0 else dist.recv(torch.ones(1), 0)
+        train("fsdp2", steps=1)
+        dist.get_rank() and os._exit(1)
+
+    trace = labkit.timeline(run)
+    assert trace.failure.kind == "crash" and "reduce" in kinds(trace, "0", rank=1)
+    assert sum((event.rank, event.detail) == (0, "all_reduce of float32[1]") for event in trace.events) == 600
+    assert [event.detail for event in trace.events if event.kind == "transfer"] == [
+        "send to rank 1",
+        "recv from rank 0",
+    ]
+
+
+def test_a_generator_is_run_through_and_a_compiled_model_works():
+    def steps():
+        model = torch.compile(wrap(nn.Sequential(Block(), nn.Linear(4, 1)), "fsdp2"), backend="eager")
+        for _ in range(2):
+            model(torch.ones(2, 4)).sum().backward()
+            yield model
+
+    trace = labkit.timeline(steps)
+    assert trace.failure is None and kinds(trace, "0").count("reduce") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "fn", "world_size"),
+    [
+        ("healthy", partial(train, "fsdp2", steps=1), 2),
+        ("ddp", partial(train, "ddp"), 2),
+        ("large", partial(train, "fsdp1", blocks=30), 6),
+        ("inverse", partial(inverse, "fsdp1"), 2),
+        ("idle", partial(in_place, "fsdp1"), 2),
+        ("hang", hang, 3),
+        ("bare", lambda: dist.get_rank() or dist.barrier(), 2),
+        ("empty", lambda: None, 1),
+    ],
+)
+def test_no_label_overlaps_or_is_cut_off(name, fn, world_size, tmp_path):
+    figure = labkit.timeline(fn, world_size=world_size).plot()
+    (tmp_path / f"{name}.png").write_bytes(style.png(figure))
+    labels = [*figure.texts, *figure.axes[0].texts, *figure.legends]
+    boxes = [box.padded(-1) for label in labels if (box := label.get_window_extent()).width > 1]
+    assert all(figure.bbox.contains(box.x0, box.y0) and figure.bbox.contains(box.x1, box.y1) for box in boxes)
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
+def test_one_unit_or_step_can_be_drawn():
+    trace = labkit.timeline(train, "fsdp2")
+    labels = {text.get_text() for text in trace.plot("1", step=1).axes[0].texts}
+    assert "1" in labels and "0" not in labels
+    with pytest.raises(KeyError, match="'', '0', '1'"):
+        trace.plot("nope")
+    with pytest.raises(ValueError, match="The steps: 0, 1"):
+        trace.plot(step=5)
