@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from labkit.course.exercises import check, hint, solution
     from labkit.diffs import compare
     from labkit.ranks import (
         Group,
@@ -29,19 +30,28 @@ __all__ = [
     "Group",
     "NotReproduced",
     "RankFailure",
+    "check",
     "compare",
     "device",
     "explore",
+    "hint",
     "launch",
     "mesh",
     "preload",
     "reproduce",
     "shard_map",
+    "solution",
     "split",
     "timeline",
 ]
 
-_HOMES = {"compare": "diffs", "explore": "notebook.explorer", "shard_map": "shards", "timeline": "timelines"}
+_HOMES = {
+    **dict.fromkeys(("check", "hint", "solution"), "course.exercises"),
+    "compare": "diffs",
+    "explore": "notebook.explorer",
+    "shard_map": "shards",
+    "timeline": "timelines",
+}
 
 
 def __getattr__(name: str) -> Any:

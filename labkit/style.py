@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
+import html
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ FAINT = "#d8dee4"
 PAPER = "#ffffff"
 GOOD = "#007a5a"
 BAD = "#b3261e"
+WARNING = "#d55e00"
 DIVERGING = "RdBu_r"
 DPI = 100
 
@@ -127,3 +129,23 @@ class Drawn(ABC):
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         return {"image/png": base64.b64encode(png(self.plot())).decode(), "text/plain": str(self)}
+
+
+def as_html(bundle: Mapping[str, Any]) -> str:
+    """The richest form in a display bundle, as HTML in which plain text stays text."""
+    text = html.escape(bundle.get("text/plain", ""))
+    if picture := bundle.get("image/png"):
+        data = base64.b64encode(picture).decode() if isinstance(picture, bytes) else html.escape(picture)
+        alt = text.partition("\n")[0]
+        return f'<img style="max-width: 100%" alt="{alt}" src="data:image/png;base64,{data}">'
+    return bundle.get("text/html") or preformatted(bundle.get("text/plain", ""))
+
+
+def preformatted(text: str) -> str:
+    return f'<pre style="white-space: pre-wrap; margin: 0.3em 0">{html.escape(text)}</pre>'
+
+
+def callout(content: str, colour: str) -> str:
+    """HTML with a coloured rule beside it, in the theme's own text colour, and left alone by MathJax."""
+    look = f"border-left: 4px solid {colour}; padding-left: 0.8em"
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{look}">{content}</div>'

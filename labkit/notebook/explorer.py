@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import html
 import inspect
 import io
 import os
@@ -140,22 +139,8 @@ def _control(name: str, pairs: list[tuple[str, Any]]) -> tuple[Any, Callable[[],
 
 
 def _page(bundles: list[Bundle]) -> str:
-    parts = []
-    for bundle in bundles:
-        text = html.escape(bundle.get("text/plain", ""))
-        if picture := bundle.get("image/png"):
-            data = base64.b64encode(picture).decode() if isinstance(picture, bytes) else picture
-            alt = text.partition("\n")[0]
-            parts.append(
-                f'<img style="max-width: 100%" alt="{alt}" src="data:image/png;base64,{html.escape(data)}">'
-            )
-        else:
-            parts.append(bundle.get("text/html") or f'<pre style="white-space: pre-wrap">{text}</pre>')
-    return (
-        '<div class="labkit-view" style="line-height: 1.35">'
-        + "".join(f"<div>{p}</div>" for p in parts)
-        + "</div>"
-    )
+    parts = "".join(f"<div>{style.as_html(bundle)}</div>" for bundle in bundles)
+    return f'<div class="labkit-view" style="line-height: 1.35">{parts}</div>'
 
 
 def _widget(

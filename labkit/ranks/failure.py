@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Sequence
 from typing import Any
 
+from labkit import style
 from labkit.ranks.states import Collective, RankState
 
 KINDS = ("exception", "exit", "crash", "deadlock", "timeout", "mismatch")
@@ -52,15 +52,11 @@ class RankFailure(RuntimeError):
         return [f"\x1b[0;31mRankFailure\x1b[0m: {self}"]
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        block = '<pre style="white-space: pre-wrap; margin: 0.3em 0">{}</pre>'.format
-        lead = "".join(block(html.escape(text)) for text in (self._lead, *self._remarks))
-        rest = block(html.escape(self._details)) if self._details else ""
+        lead = "".join(map(style.preformatted, (self._lead, *self._remarks)))
+        rest = style.preformatted(self._details) if self._details else ""
         if self.kind in ("exception", "exit") and rest:
             rest = f"<details><summary>Traceback</summary>{rest}</details>"
-        page = (
-            '<div class="tex2jax_ignore mathjax_ignore" style="border-left: 4px solid #d55e00; padding-left: 0.8em">'
-            f"<b>The run failed ({self.kind})</b>{lead}{rest}</div>"
-        )
+        page = style.callout(f"<b>The run failed ({self.kind})</b>{lead}{rest}", style.WARNING)
         return {"text/html": page, "text/plain": repr(self)}
 
 
