@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ from labkit import style
 from labkit.diffs import captions
 from labkit.diffs.captions import MARGIN, WIDTH, Paragraph
 from labkit.diffs.rows import NOUNS, VERDICTS, Row
+from labkit.labels import without_shared_start
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +26,7 @@ _MOST_COLUMNS = 20
 _LINE = 0.25
 _GAP = 0.12
 _SIZE = 9
+_NAMES = 3.0  # the widest that their column may be
 _LOOKS = {  # fill, sign, meaning
     "match": ("#d9efe6", "=", "match"),
     "scaled": ("#f5c451", "×", "scaled"),
@@ -58,7 +61,8 @@ def draw_summary(rows: list[Row], headline: str, hints: list[str], notes: list[s
 
 
 def _draw_grid(axes: Axes, lines: dict[str, list[Row]], rows: list[Row], stepped: bool) -> None:
-    names = [captions.shortened(name, 3.0, _SIZE) for name in lines]
+    labels = without_shared_start(lines, lambda name: captions.inches(name, _SIZE) <= _NAMES)
+    names = [captions.shortened(name, _NAMES, _SIZE) for name in labels.values()]
     left = MARGIN + max(captions.inches(name, _SIZE) for name in names) + _GAP
     for nth, name in enumerate(names):
         _write(axes, MARGIN, (nth + 0.5) * _LINE, name, ha="left")
@@ -69,36 +73,59 @@ def _draw_grid(axes: Axes, lines: dict[str, list[Row]], rows: list[Row], stepped
         _write(axes, left - _GAP, -0.11, "step", style.MUTED, 8, ha="right")
     for what in kinds:
         _write(axes, left, -0.31 if stepped else -0.13, f"{NOUNS[what]}s", ha="left", weight="bold")
+        for nth, line in enumerate(lines.values()):
+            cells = [
+                [row for row in line if row.what == what and steps[0] <= row.step <= steps[-1]]
+                for steps in columns
+            ]
+            _draw_cells(axes, cells, left, nth * _LINE, width)
         for steps in columns:
             if stepped:
                 span = f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else str(steps[0])
                 fits = captions.inches(f"{columns[-1][0]}-{columns[-1][-1]}", 8) < width
                 _write(axes, left + width / 2, -0.11, span if fits else str(steps[0]), style.MUTED, 8)
-            for nth, line in enumerate(lines.values()):
-                if cell := [row for row in line if row.what == what and steps[0] <= row.step <= steps[-1]]:
-                    _draw_cell(axes, cell, left, nth * _LINE, width)
             left += width
         left += _GAP
     _draw_key(axes, {row.verdict for row in rows}, len(lines) * _LINE + 0.2)
 
 
-def _draw_cell(axes: Axes, cell: list[Row], left: float, top: float, width: float) -> None:
+def _draw_cells(axes: Axes, cells: list[list[Row]], left: float, top: float, width: float) -> None:
+    """Neighbours with one verdict and no room for its word are drawn as one."""
+    for verdict, group in itertools.groupby(cells, lambda cell: _worst(cell).verdict if cell else ""):
+        run = list(group)
+        if verdict:
+            fill, sign, _ = _LOOKS[verdict]
+            texts = [_text(cell, width) for cell in run]
+            if sign in texts:
+                texts = [_text([row for cell in run for row in cell], width * len(run), alone=False)]
+            each = width * len(run) / len(texts)
+            for nth, text in enumerate(texts):
+                x = left + nth * each
+                axes.add_patch(Rectangle((x, top), each, _LINE, fc=fill, ec=style.PAPER, linewidth=1.5))
+                _write(axes, x + each / 2, top + _LINE / 2, text, style.ink_on(fill), 8.5)
+        left += width * len(run)
+
+
+def _worst(cell: list[Row]) -> Row:
     departing = [row for row in cell if row.verdict != "match"]
-    row = (
+    return (
         min(departing, key=lambda row: VERDICTS.index(row.verdict)) if departing else max(cell, key=_relative)
     )
-    fill, sign, _ = _LOOKS[row.verdict]
-    axes.add_patch(Rectangle((left, top), width, _LINE, facecolor=fill, edgecolor=style.PAPER, linewidth=1.5))
-    names, wrong = {each.name for each in cell}, {each.name for each in departing}
+
+
+def _text(cell: list[Row], width: float, alone: bool = True) -> str:
+    """As much as fits. Joined cells give no detail, which would be that of one step only."""
+    row = _worst(cell)
+    sign = _LOOKS[row.verdict][1]
+    names, wrong = {each.name for each in cell}, {each.name for each in cell if each.verdict != "match"}
     detail = row._brief or ("" if row.max_abs is None else _error(row))
     if 0 < len(wrong) < len(names):
         detail = f"{len(wrong)} of {len(names)}"
     word = f"{sign} {row.verdict}"
-    choices = [f"{word}, {detail}" if detail else word, word]
-    if row.verdict == "scaled" and detail.startswith(sign):
+    choices = [f"{word}, {detail}"] if detail and alone else []
+    if row.verdict == "scaled" and detail.startswith(sign) and alone:
         choices = [f"{word} by {detail.removeprefix(sign)}", detail]
-    text = next((each for each in choices if captions.inches(each, 8.5) < width - 0.06), sign)
-    _write(axes, left + width / 2, top + _LINE / 2, text, style.ink_on(fill), 8.5)
+    return next((each for each in [*choices, word] if captions.inches(each, 8.5) < width - 0.06), sign)
 
 
 def _draw_key(axes: Axes, verdicts: set[str], middle: float) -> None:

@@ -124,9 +124,27 @@ class Judgement:
             return None
         precision = min(tolerance.error / self._pair.reference.peak, 0.05)
         exact = (self._world_size, 1 / self._world_size, self._world_size**2, self._world_size**-2)
-        return next(
-            (float(each) for each in exact if each != 1 and abs(factor / each - 1) <= precision), factor
-        )
+        for each in exact:
+            if each != 1 and abs(factor / each - 1) <= precision:
+                return float(each)
+        return None if self._is_coincidence(factor) else factor
+
+    def _is_coincidence(self, factor: float) -> bool:
+        """A small error in a few elements often lies along the reference, and then looks like a factor.
+
+        One element always fits, and so do two that sum to zero, as a softmax's gradients do. Each further one
+        must fit by chance. A round factor such as 1.01 is evidence of its own.
+        """
+        if abs(factor - 1) > 0.1 or _is_round(factor):
+            return False
+        free = self._pair.reference.numel - self._measures.left_out - 2
+        if free <= 0 or not self._measures.error_squares:
+            return True
+        return (self._pattern.residual_squares / self._measures.error_squares) ** (free / 2) > 1e-3
+
+
+def _is_round(factor: float) -> bool:
+    return round(factor, 3) != 1 and abs(factor - round(factor, 3)) < 2e-6
 
 
 def _worded(row: Row, said: Words) -> Row:

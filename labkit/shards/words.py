@@ -134,11 +134,25 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def is_starved(scope: Scope) -> bool:
+    """Whether a forward is running while every unit that has weights is still sharded."""
+    units = [unit for unit in scope.units.values() if unit.parameters]
+    # FSDP1 has one state for both passes, but a unit without weights is in it only during its forward.
+    running = any(
+        unit.state == "FORWARD" or (unit.state == "FORWARD_BACKWARD" and not unit.parameters)
+        for unit in scope.units.values()
+    )
+    return running and bool(units) and all(unit.shards > 1 and not unit.gathered for unit in units)
+
+
 def finding(scope: Scope) -> str:
     """The title: what is gathered, if anything is, or else how much a rank holds."""
     units = [unit for unit in scope.units.values() if unit.parameters]
     if gathered := [unit for unit in units if unit.gathered]:
         return _gathered(gathered, sum(not unit.gathered and unit.shards > 1 for unit in units), scope)
+    if is_starved(scope):
+        sharded = style.count(sum(unit.shards > 1 for unit in units), "unit stays", "units stay")
+        return f"No unit is gathered in the middle of this forward: {sharded} sharded"
     tensors = [pieces for pieces in scope.tensors.values() if pieces[0].what != "buffer"]
     total = sum(math.prod(pieces[0].shape) for pieces in tensors)
     if not total:

@@ -9,11 +9,15 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 import labkit
+from labkit.diffs import Row
+from labkit.diffs.summary import draw_summary
 
 
 def tensors(distributed):
     rank, base = dist.get_rank(), torch.rand(12, 10) + 1
     image, holes = base.reshape(1, 1, 12, 10), base.index_fill(0, torch.tensor([4]), float("nan"))
+
+    pair, three = torch.tensor([0.3, -0.3]), torch.tensor([0.5, 1.0, -0.7])
 
     def either(single, many, dim=None):
         if distributed and dim is not None:
@@ -46,6 +50,11 @@ def tensors(distributed):
         "quarter": either(base, base / 4),
         "fourfold": either(base, base * 4, 0),
         "tiny": either(base * 1e-12, base * 1.01e-12),
+        "pair by chance": either(pair, pair * 0.99718),
+        "pair by 1%": either(pair, pair * 1.01),
+        "three by chance": either(three, three * 0.9972 + torch.tensor([5e-5, -5e-5, 0])),
+        "three cleanly": either(three, three * 0.99718),
+        "scalar quarter": either(pair[0], pair[0] / 4),
         "double": either(base.double(), base.double() * (1 + 1e-7)),
         "borders": either(image, bumped(image, 2, [2, 3, 5, 6, 8, 9]), 2),
         "one shard": either(base, bumped(base, 0, [9, 10, 11]), 0),
@@ -77,6 +86,11 @@ def diff():
         ("quarter", "scaled", "exactly 1/4"),
         ("fourfold", "scaled", "exactly 4 times"),
         ("tiny", "scaled", "1.01 times"),
+        ("pair by chance", "differs", "2 of 2"),
+        ("pair by 1%", "scaled", "1.01 times"),
+        ("three by chance", "differs", "3 of 3"),
+        ("three cleanly", "scaled", "0.99718 times"),
+        ("scalar quarter", "scaled", "exactly 1/4"),
         ("double", "scaled", "1.0000001 times"),
         ("borders", "differs", "borders: rows 2, 3, 5, 6, 8, 9"),
         ("one shard", "differs", "held by rank 3"),
@@ -140,3 +154,16 @@ def test_the_difference_panel_shows_the_rows_and_the_borders(diff):
     pale = panel.images[0].get_array()[..., :3].min(axis=(1, 2)) > 0.9
     assert np.flatnonzero(~pale).tolist() == [2, 3, 5, 6, 8, 9]
     assert {segment[0][1] for segment in panel.collections[0].get_segments()} == {2.5, 5.5, 8.5}
+
+
+def test_narrow_cells_keep_their_word_and_long_names_their_end(legible):
+    names = [f"base_model.language_model.decoder.layers.{n}.self_attention.query.weight" for n in range(2)]
+    rows = [
+        Row(name, what, step, "unsynced", (2,))
+        for step in range(5)
+        for what in ("buffer", "grad", "param")
+        for name in names
+    ]
+    shown = legible(draw_summary(rows, "Title", [], [])).splitlines()
+    assert shown.count("≠ unsynced") == 6
+    assert [text[-29:] for text in shown if text.startswith("…")] == [name[-29:] for name in names]

@@ -24,6 +24,16 @@ class Block(nn.Sequential):
         super().__init__(nn.Linear(5, width), nn.Linear(width, 5))
 
 
+class Bypass(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def forward(self, look):
+        look()
+        return torch.ones(1)
+
+
 def net(blocks=2):
     return nn.Sequential(nn.Linear(2, 5), *(Block() for _ in range(blocks)), nn.Linear(5, 1))
 
@@ -57,6 +67,10 @@ def make_maps():
     model = fsdp2(net())
     model[2][0].register_forward_pre_hook(lambda *_: maps.update(inside=labkit.shard_map(model)))
     model(torch.ones(2, 2))
+    bypassed = fsdp1(Bypass())
+    bypassed(lambda: maps.update(starved=labkit.shard_map(bypassed)))
+    named = {"body": nn.Linear(4, 16), "a_long_stem": nn.ModuleDict({"head": nn.Linear(3, 4)})}
+    maps["unpadded"] = labkit.shard_map(fsdp1(nn.ModuleDict(named)))
     maps["state dict"] = labkit.shard_map(fsdp2(net()).state_dict())
     maps["two models"] = labkit.shard_map({"teacher": net(1), "student": fsdp2(net(1))})
 
@@ -138,6 +152,18 @@ def test_a_map_from_inside_a_forward_shows_what_is_gathered(maps):
     assert str(shards).startswith(
         "The root and unit 2 are gathered on every rank; 1 other unit stays sharded"
     )
+
+
+@pytest.mark.parametrize("view", ["pieces", "units"])
+def test_the_title_says_when_a_forward_runs_with_nothing_gathered(maps, view):
+    assert texts(maps["starved"].plot(view=view))[0].startswith("No unit is gathered in the middle")
+    assert "No unit" not in texts(maps["fsdp1"].plot(view=view))[0]
+
+
+def test_the_flat_view_names_the_module_and_only_real_padding(maps):
+    shown = texts(maps["unpadded"].plot(view="flat"))
+    assert "…head.weight" in shown and not {"weight", "bias", "padding"} & set(shown)
+    assert "padding" in texts(maps["flat"].plot(view="flat"))
 
 
 def test_bytes(maps):

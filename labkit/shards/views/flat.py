@@ -28,7 +28,8 @@ def draw(scope: Scope) -> Figure:
     sheet = Sheet(_finding(units, scope), remarks)
     for unit in units[:_MAX_UNITS]:
         _unit(sheet, unit, [scope.everything[name] for name in unit.parameters], scope.world_size)
-    sheet.legend([(_TENSOR, "a parameter"), (_PADDING, "padding"), (Fill(style.MUTED), "a rank's shard")])
+    padding = [(_PADDING, "padding")] if any(any(unit.padding) for unit in units[:_MAX_UNITS]) else []
+    sheet.legend([(_TENSOR, "a parameter"), *padding, (Fill(style.MUTED), "a rank's shard")])
     return sheet.figure()
 
 
@@ -54,12 +55,10 @@ def _unit(sheet: Sheet, unit: Unit, tensors: list[list[Piece]], world_size: int)
         spans = {piece.rank: piece._region for piece in pieces if isinstance(piece._region, Span)}
         offset, length = pieces[0].offset or 0, max(span.stop for span in spans.values())
         sheet.box(MARGIN + offset * scale, top, length * scale, 0.28, _TENSOR)
-        steps = pieces[0].name.removeprefix(f"{unit.name}.").split(".")
-        choices = [".".join(steps[first:]) for first in range(len(steps))]
         sheet.label(
             MARGIN + (offset + length / 2) * scale,
             top + 0.14,
-            choices,
+            _names(pieces[0].name, unit),
             length * scale - 0.05,
             SMALL,
             style.INK,
@@ -69,6 +68,16 @@ def _unit(sheet: Sheet, unit: Unit, tensors: list[list[Piece]], world_size: int)
                 holders.setdefault((offset + span.start) // size, set()).add(rank)
     _shards(sheet, unit, holders, top + 0.31)
     sheet.y = top + 0.8
+
+
+def _names(name: str, unit: Unit) -> list[str]:
+    """Ever shorter labels, each of which fits no other tensor of the unit and keeps the module's name."""
+    steps = name.removeprefix(f"{unit.name}.").split(".")
+    others = [f".{other}" for other in unit.parameters if other != name]
+    endings = [".".join(steps[first:]) for first in range(1, len(steps) - 1)]
+    labels = [".".join(steps), *(f"…{e}" for e in endings if not any(o.endswith(f".{e}") for o in others))]
+    module, dot, leaf = labels[-1].rpartition(".")
+    return [*labels, f"{module}.{leaf[0]}"] if dot and leaf in ("weight", "bias") else labels
 
 
 def _shards(sheet: Sheet, unit: Unit, holders: dict[int, set[int]], top: float) -> None:

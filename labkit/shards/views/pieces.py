@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matplotlib.figure import Figure
 
 from labkit import style
+from labkit.labels import without_shared_start
 from labkit.shards import rows, words
 from labkit.shards.scope import Scope
 from labkit.shards.views.sheet import (
@@ -50,8 +51,12 @@ def draw(scope: Scope) -> Figure:
     if every:
         columns = _columns(every, scope.world_size)
         _ranks(sheet, columns, scope.world_size)
+        labels = without_shared_start(
+            (row.name for row in every), lambda name: CODE.width(name) <= columns.name
+        )
         for section in sections:
-            _section(sheet, columns, section, scope.world_size)
+            named = [replace(row, name=labels[row.name]) for row in section.rows]
+            _section(sheet, columns, replace(section, rows=named), scope.world_size)
         _legend(sheet, every, columns)
     return sheet.figure()
 

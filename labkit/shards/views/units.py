@@ -71,7 +71,7 @@ def _finding(scope: Scope) -> str:
     units = [unit for unit in scope.units.values() if unit.parameters]
     if not units:
         return f"No FSDP units. {words.finding(scope)}"
-    if any(unit.gathered or unit.shards == 1 for unit in units):
+    if words.is_starved(scope) or any(unit.gathered or unit.shards == 1 for unit in units):
         return words.finding(scope)
     largest, total = max(units, key=lambda unit: unit.numel), sum(unit.numel for unit in units)
     if len(units) == 1:

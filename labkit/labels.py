@@ -1,0 +1,27 @@
+"""Long dotted names, made to fit a column of a picture."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+
+
+def without_shared_start(names: Iterable[str], fits: Callable[[str], bool]) -> dict[str, str]:
+    """A label for each name. Where one is too long, its family loses as much of their shared start as needed.
+
+    A family is the names that begin with the same module. Labels stay distinct, and may still be too long.
+    """
+    labels = {name: name for name in names}
+    families: dict[str, list[str]] = {}
+    for name in labels:
+        families.setdefault(name.partition(".")[0], []).append(name)
+    for family in families.values():
+        levels = zip(*(name.split(".")[:-2] for name in family), strict=False)
+        shared = list(itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+        others = {label for name, label in labels.items() if name not in family}
+        for depth in range(1, len(shared) + 1):
+            shorter = {name: "…" + name.split(".", depth)[-1] for name in family}
+            if all(fits(labels[name]) for name in family) or others & set(shorter.values()):
+                break
+            labels |= shorter
+    return labels
