@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -43,6 +45,84 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _declare_open(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "open",
+        help="copy the course to a folder of your own, and start JupyterLab there",
+        description="Copy the course to DIR without its outputs, and start JupyterLab there. "
+        "Files that are already in DIR are never changed.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("dir", nargs="?", type=_folder, default="labkit-course", metavar="DIR", help="default: %(default)s")
+    only_one = parser.add_mutually_exclusive_group().add_argument
+    only_one("--copy-only", action="store_true", help="do not start JupyterLab")
+    only_one(
+        "--jupyter",
+        nargs=argparse.REMAINDER,
+        default=[],
+        help="pass the rest of the line to JupyterLab, as in --jupyter --no-browser --port 8890",
+    )
+    parser.set_defaults(handler=_open)
+
+
+def _open(args: argparse.Namespace) -> int:
+    with _needing_dependencies():
+        from labkit.course.handout import hand_out
+
+    print(hand_out(args.dir), flush=True)
+    if args.copy_only:
+        return 0
+    with _needing_dependencies():
+        from labkit.course.server import serve
+
+        return serve(args.dir, args.jupyter)
+
+
+def _declare_doctor(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check that this machine can run the course",
+        description="Check versions, memory, a real collective, a real FSDP step, the kernel and widgets. "
+        "Each problem comes with its remedy, and the output can be pasted into a request for help.",
+        epilog="Exit status: 0 ready, 1 there is a problem.",
+    )
+    parser.set_defaults(handler=_doctor)
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from labkit.course.doctor import examine
+
+    return 0 if examine() else 1
+
+
+def _declare_site(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "site",
+        help="write the executed course as static HTML",
+        description="Write the course, with its saved outputs, as pages that need no server and no network. "
+        "Nothing is run, and only pages that this command wrote are replaced.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("dir", type=_folder, metavar="DIR", help="where the pages go")
+    add(
+        "--notebooks",
+        type=_folder,
+        metavar="FOLDER",
+        help="take the notebooks from FOLDER, such as the --output-dir of labkit run (default: the course)",
+    )
+    parser.set_defaults(handler=_site)
+
+
+def _site(args: argparse.Namespace) -> int:
+    with _needing_dependencies():
+        from labkit.course.site import write_site
+
+    print(write_site(args.dir, args.notebooks))
+    return 0
+
+
 def _declare_run(commands: _Commands) -> None:
     parser = commands.add_parser(
         "run",
@@ -73,7 +153,8 @@ def _declare_run(commands: _Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from labkit.course.batch import run_notebooks
+    with _needing_dependencies():
+        from labkit.course.batch import run_notebooks
 
     passed = run_notebooks(
         args.notebooks,
@@ -110,4 +191,18 @@ def _seconds(text: str) -> int:
     return int(text)
 
 
-_COMMANDS = (_declare_run,)
+def _folder(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the name is empty. Name a folder, or . for the current one")
+    return Path(os.path.expanduser(text))
+
+
+@contextmanager
+def _needing_dependencies() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UsageError(f"a package is missing or broken ({error}). Run labkit doctor.") from None
+
+
+_COMMANDS = (_declare_open, _declare_doctor, _declare_run, _declare_site)

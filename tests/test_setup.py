@@ -11,7 +11,12 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
-PYPI_NAMES = {"pytorch-cpu": "torch", "matplotlib-base": "matplotlib", "jupyter_client": "jupyter-client"}
+PYPI_NAMES = {
+    "pytorch-cpu": "torch",
+    "matplotlib-base": "matplotlib",
+    "jupyter_client": "jupyter-client",
+    "jupyter_core": "jupyter-core",
+}
 
 needs_make = pytest.mark.skipif(shutil.which("make") is None, reason="make is not installed")
 

@@ -1,1 +1,1 @@
-"""The course: finding its notebooks, running them through papermill, and refreshing their outputs."""
+"""The course: its notebooks and exercises, and the commands that copy, run, check and publish it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -64,17 +63,8 @@ def _prepare_outputs(paths: list[Path], output_dir: Path | None, junit: Path | N
             raise UsageError(
                 f"--junit {junit} is a notebook. Name a file for the report, such as report.xml."
             )
-        _make_writable(junit.parent, "--junit")
+        files.make_writable(junit.parent, "Give --junit another place.")
     if output_dir is None:
         return [None] * len(paths)
-    _make_writable(output_dir, "--output-dir")
+    files.make_writable(output_dir, "Give --output-dir another place.")
     return files.output_paths(paths, output_dir)
-
-
-def _make_writable(folder: Path, flag: str) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        reason = "it is a file" if folder.is_file() else error.strerror
-        raise UsageError(f"cannot write in {folder} ({reason}). Give {flag} another place.") from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 import warnings
 from collections.abc import Sequence
 from itertools import count
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import nbformat
 from nbformat import NotebookNode
+
+from labkit.course.errors import UsageError
 
 _KERNELSPEC = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
@@ -76,13 +79,27 @@ def _cell(saved: dict, ids: set[str]) -> NotebookNode:
 
 
 def save(notebook: NotebookNode, path: Path) -> None:
-    """Write ``notebook`` in one step, so that an interrupted write leaves the old file whole."""
+    write(nbformat.v4.writes(notebook) + "\n", path)
+
+
+def write(text: str, path: Path) -> None:
+    """Write in one step, so that an interrupted write leaves the old file whole, or no file."""
     partial = path.with_name(f".labkit-{os.getpid()}.partial")
     try:
-        partial.write_bytes((nbformat.v4.writes(notebook) + "\n").encode("utf-8", "replace"))
+        partial.write_bytes(text.encode("utf-8", "replace"))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def make_writable(folder: Path, remedy: str) -> None:
+    """Create ``folder`` if need be, and refuse one in which no file can be made."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is a file" if os.path.isfile(folder) else error.strerror
+        raise UsageError(f"cannot write in {folder} ({reason}). {remedy}") from None
 
 
 def output_paths(inputs: Sequence[Path], folder: Path) -> list[Path]:

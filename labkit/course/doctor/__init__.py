@@ -1,0 +1,71 @@
+"""``labkit doctor``. It needs only the standard library, since any other package may be what is broken."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import sys
+import textwrap
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from labkit.course.doctor.checks import CHECKS, DISTRIBUTION, Check
+from labkit.course.doctor.isolation import run_probe
+from labkit.style import count
+
+_INDENT = " " * 21
+
+
+def examine(checks: Sequence[Check] = CHECKS) -> bool:
+    """Print each check's outcome as it arrives. True when there is no problem."""
+    _say("info", "labkit", _version())
+    _say("info", "python", f"{platform.python_version()} at {sys.executable}")
+    problems = [] if _system_will_do() else ["system"]
+    unmet = set(problems)
+    for check in checks:
+        if lacking := [name for name in check.needs if name in unmet]:
+            _say("skipped", check.name, f"needs {' and '.join(lacking)}")
+            unmet.add(check.name)
+        elif not _passes(check):
+            unmet.add(check.name)
+            problems += [check.name] * check.required
+    found = f"{count(len(problems), 'problem')}: {', '.join(problems)}. Mend the first, and run this again."
+    print(f"\n{found if problems else 'Ready. Start with: labkit open'}")
+    return not problems
+
+
+def _passes(check: Check) -> bool:
+    passed, detail = run_probe(check.name)
+    if passed:
+        _say("ok" if check.required else "info", check.name, detail)
+    else:
+        remedy = check.remedy.format(python=shlex.quote(sys.executable))
+        _say("PROBLEM" if check.required else "info", check.name, f"{detail}\nRemedy: {remedy}")
+    return passed
+
+
+def _system_will_do() -> bool:
+    if sys.platform == "win32":
+        remedy = "run `wsl --install` in PowerShell and install labkit inside WSL2, or use Binder."
+        _say("PROBLEM", "system", f"labkit starts no ranks on native Windows.\nRemedy: {remedy}")
+        return False
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    _say("ok", "system", f"{platform.platform()}, {count(cores, 'core')}")
+    return True
+
+
+def _version() -> str:
+    try:
+        return metadata.version(DISTRIBUTION)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _say(status: str, name: str, detail: str) -> None:
+    """One entry, without the home folder, whose name the user may not want to paste."""
+    home = os.path.expanduser("~")
+    if Path(home).name:
+        detail = detail.replace(home + os.sep, "~" + os.sep)
+    print(f"{status:<9}{name:<12}{textwrap.indent(detail, _INDENT).lstrip()}", flush=True)

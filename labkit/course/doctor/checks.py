@@ -1,0 +1,61 @@
+"""What the doctor checks, in order, and the remedy for each. ``probes`` has a function of each name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+DISTRIBUTION = "fsdp-labkit"
+
+_IN_CHECKOUT = "in labkit's checkout, run: {python} -m pip install ."
+_REINSTALL = "{python} -m pip install --force-reinstall"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    remedy: str  # {python} stands for this interpreter
+    needs: tuple[str, ...] = ()
+    required: bool = True
+
+
+CHECKS = (
+    Check(
+        "packages",
+        f"{_IN_CHECKOUT}\nFor a package that is there and does not import: {_REINSTALL} NAME",
+    ),
+    Check("torch", f"{_REINSTALL} 'torch>=2.11,<2.17'"),
+    Check(
+        "memory",
+        "close other programs and shut down other notebooks' kernels.\n"
+        "In Docker or WSL2, raise the memory limit to 2 GB or more.",
+    ),
+    Check(
+        "collective",
+        "the ranks talk over loopback. Bring it up (ip link set lo up), and let Python use it in your\n"
+        "firewall or VPN. Unset any GLOO_* variable, and check that the temporary folder has room.",
+        needs=("system", "packages", "torch"),
+    ),
+    Check(
+        "fsdp",
+        f"unset any TORCH_* variable. If that is not it: {_REINSTALL} 'torch>=2.11,<2.17'",
+        needs=("collective",),
+    ),
+    Check(
+        "kernel",
+        f"{_REINSTALL} ipykernel pyzmq\nIf that is not it, move IPython's settings (~/.ipython) aside.",
+    ),
+    Check("jupyterlab", f"{_REINSTALL} jupyterlab"),
+    Check(
+        "widgets",
+        f"{_REINSTALL} ipywidgets jupyterlab_widgets\n"
+        "If it is disabled: {python} -m jupyter labextension enable @jupyter-widgets/jupyterlab-manager",
+        needs=("kernel",),
+    ),
+    Check(
+        "flowtorch",
+        "only the lab on flows needs it: {python} -m pip install 'flowtorch>=0.8,<0.9'",
+        needs=("torch",),
+        required=False,
+    ),
+    Check("gpus", "none is needed. The course runs on the CPU.", needs=("torch",), required=False),
+)

@@ -1,0 +1,61 @@
+"""Put each exercise's hints and solution, folded, after the cell that checks it."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+
+_TAG = "exercise:"
+
+
+def fold_into(notebooks: list[NotebookNode]) -> list[str]:
+    """Add the folds in place. Returns a note on whatever had to be left out."""
+    tagged = [
+        (notebook, cell, tag.removeprefix(_TAG))
+        for notebook in notebooks
+        for cell in notebook.cells
+        for tag in cell.metadata.tags
+        if tag.startswith(_TAG)
+    ]
+    known, why = read_exercises() if tagged else ({}, "")
+    for notebook, cell, name in tagged:
+        if name in known:
+            folds = nbformat.v4.new_markdown_cell(_folds(**known[name]))
+            notebook.cells.insert(_end_of(notebook.cells, cell, name) + 1, folds)
+    lacking = ", ".join(name for _, _, name in tagged if name not in known)
+    return [f"No hints or solution for {lacking}: {why or 'the course has no such exercise'}"] * bool(lacking)
+
+
+def read_exercises() -> tuple[dict[str, dict[str, Any]], str]:
+    """Each exercise's texts, or else why they cannot be had. torch is imported only as a last resort."""
+    for flags in (["--without-torch"], []):
+        command = [sys.executable, "-m", "labkit.course.site.texts", *flags]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode == 0:
+            return json.loads(done.stdout.splitlines()[-1]), ""
+    return {}, done.stderr.strip().rpartition("\n")[2] or f"reading them ended with status {done.returncode}"
+
+
+def _end_of(cells: list[NotebookNode], starter: NotebookNode, name: str) -> int:
+    start = cells.index(starter)
+    call = re.compile(rf"""check\(\s*["']{re.escape(name)}["']""")
+    checks = (
+        at
+        for at in range(start, len(cells))
+        if cells[at].cell_type == "code" and call.search(cells[at].source)
+    )
+    return next(checks, start)
+
+
+def _folds(hints: list[str], source: str, explanation: str) -> str:
+    parts = {f"Hint {number} of {len(hints)}": hint for number, hint in enumerate(hints, 1)}
+    parts["Solution"] = f"```python\n{source}```\n\n{explanation}"
+    return "\n\n".join(
+        f"<details><summary>{title}</summary>\n\n{text}\n\n</details>" for title, text in parts.items()
+    )
