@@ -9,6 +9,7 @@ import io
 import os
 import sys
 import traceback
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,13 @@ from labkit.ranks import RankFailure, places
 
 STATIC = "LABKIT_STATIC"  # set by `labkit run`, whose notebooks are read without a kernel
 Bundle = dict[str, Any]
+
+# Only a live widget brings these rules into the page, so its still twin shows exactly when it does not.
+_RULES = """<style>
+.{twin} {{ display: none }}
+.jp-OutputArea-child:has(.{twin}) {{ display: none }}
+.labkit-controls .jupyter-button.mod-active {{ background: #1565c0; color: white }}
+</style>"""
 
 
 def explore(view: Callable[..., Any], /, **choices: Sequence[Any] | Mapping[str, Any]) -> None:
@@ -35,16 +43,23 @@ def explore(view: Callable[..., Any], /, **choices: Sequence[Any] | Mapping[str,
     from IPython.display import display
 
     bundles = _render(view, first, strict=True)
+    setting = ", ".join(f"{name}={pairs[0][0]}" for name, pairs in options.items())
+    caption = f"Shown for {setting}. Run this cell in JupyterLab to get the controls."
     if os.environ.get(STATIC):
-        setting = ", ".join(f"{name}={pairs[0][0]}" for name, pairs in options.items())
-        print(f"Shown for {setting}. Run this cell in JupyterLab to get the controls.")
+        print(caption)
         for bundle in bundles:
             display(bundle, raw=True)
         return
-    widget = _widget(view, options, bundles)
-    # One output with both forms: a viewer without widgets, such as GitHub, falls back to the picture.
-    still = next((bundle for bundle in bundles if "image/png" in bundle), bundles[0] if bundles else {})
-    display({**widget._repr_mimebundle_(), **still}, raw=True)
+    twin = f"labkit-still-{uuid.uuid4().hex}"
+    display(_widget(view, options, bundles, twin)._repr_mimebundle_() | {"text/plain": ""}, raw=True)
+    display(_still([{"text/plain": caption}, *bundles], twin), raw=True)
+
+
+def _still(bundles: list[Bundle], twin: str) -> Bundle:
+    """What a saved notebook shows once the widget's kernel is gone. Viewers that distrust HTML get the PNG."""
+    picture = next(({"image/png": each["image/png"]} for each in bundles if "image/png" in each), {})
+    text = "\n\n".join(bundle.get("text/plain", "") for bundle in bundles)
+    return {"text/html": _page(bundles, twin), "text/plain": text, **picture}
 
 
 def _options(name: str, values: Any) -> list[tuple[str, Any]]:
@@ -138,17 +153,19 @@ def _control(name: str, pairs: list[tuple[str, Any]]) -> tuple[Any, Callable[[],
     return control, lambda: values[control.value]
 
 
-def _page(bundles: list[Bundle]) -> str:
+def _page(bundles: list[Bundle], kind: str = "labkit-view") -> str:
     parts = "".join(f"<div>{style.as_html(bundle)}</div>" for bundle in bundles)
-    return f'<div class="labkit-view" style="line-height: 1.35">{parts}</div>'
+    return f'<div class="{kind}" style="line-height: 1.35; margin-top: 0.4em">{parts}</div>'
 
 
 def _widget(
-    view: Callable[..., Any], options: dict[str, list[tuple[str, Any]]], bundles: list[Bundle]
+    view: Callable[..., Any], options: dict[str, list[tuple[str, Any]]], bundles: list[Bundle], twin: str
 ) -> Any:
     import ipywidgets
 
     controls = {name: _control(name, pairs) for name, pairs in options.items()}
+    rules = ipywidgets.HTML(_RULES.format(twin=twin))
+    rules.layout.display = "none"
     page, status = ipywidgets.HTML(_page(bundles)), ipywidgets.Label()
 
     def redraw(_: object) -> None:
@@ -163,6 +180,5 @@ def _widget(
     for control, _ in controls.values():
         control.observe(redraw, "value")
     layout = {"flex_flow": "row wrap", "grid_gap": "0.3em 2em", "align_items": "flex-end"}
-    return ipywidgets.VBox(
-        [ipywidgets.HBox([*(c for c, _ in controls.values()), status], layout=layout), page]
-    )
+    row = ipywidgets.HBox([*(control for control, _ in controls.values()), status], layout=layout)
+    return ipywidgets.VBox([rules, row.add_class("labkit-controls"), page])

@@ -17,8 +17,9 @@ LATEST = "[w for w in ipywidgets.widgets.widget._instances.values() if type(w)._
 
 
 def test_controls_redraw_and_failures_are_shown_in_place(kernel):
-    (bundle,) = kernel.ok(VIEW).bundles
-    assert {"application/vnd.jupyter.widget-view+json", "image/png"} <= bundle.keys()
+    widget, still = kernel.ok(VIEW).bundles
+    assert "application/vnd.jupyter.widget-view+json" in widget
+    assert "image/png" in still and "Shown for world_size=2" in still["text/html"]
 
     def page_after(change):
         outputs = kernel.ok(f"{change}\nprint({LATEST('HTML')}.value)")
