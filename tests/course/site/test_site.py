@@ -1,0 +1,125 @@
+import os
+from urllib.parse import unquote, urlsplit
+
+import nbformat
+import pytest
+from bs4 import BeautifulSoup
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
+
+from labkit.cli import main
+from labkit.course import catalog
+from labkit.course.exercises import exercises
+from labkit.course.site import answers, texts
+
+LABS = catalog.notebooks_in(catalog.course_dir())
+PAGES = [f"{lab.stem}.html" for lab in LABS]
+
+
+def read(folder):
+    return {path.name: BeautifulSoup(path.read_bytes(), "html.parser") for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The course's site, made on a machine whose torch does not import."""
+    folder, broken = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("broken")
+    (broken / "torch.py").write_text("raise OSError('broken')")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(broken), prepend=os.pathsep)
+        assert main(["site", str(folder)]) == 0
+    return read(folder)
+
+
+@pytest.fixture
+def build(tmp_path, write_notebook):
+    def run(*cells):
+        write_notebook(tmp_path / "in/my lab.ipynb", *cells)
+        return main(["site", str(tmp_path / "out"), "--notebooks", str(tmp_path / "in")])
+
+    return run
+
+
+def test_every_link_and_anchor_leads_somewhere(site):
+    links = [(name, urlsplit(link["href"])) for name, page in site.items() for link in page.select("a[href]")]
+    assert any(url.path in PAGES for _, url in links)
+    for name, url in links:
+        if not url.scheme:
+            target = site[unquote(url.path) or name]
+            assert not url.fragment or target.find(id=unquote(url.fragment)), (name, url)
+
+
+def test_nothing_is_fetched(site):
+    for page in site.values():
+        assert not page.select("script, iframe, link[rel=stylesheet]")
+        assert all(tag["src"].startswith("data:") for tag in page.select("[src]"))
+        assert "url(" not in page.style.text
+
+
+def test_the_index_has_every_lab_and_the_first_notebooks_symptoms(site):
+    index = site["index.html"]
+    assert [link["href"] for link in index.select(".labs a")] == PAGES
+    assert index.table == site[PAGES[0]].find(id="Find-your-symptom").find_next("table")
+    assert "mat2 must be a matrix" in index.table.text
+
+
+def test_previous_and_next_walk_the_course(site):
+    for rel, expected in (("prev", [None, *PAGES[:-1]]), ("next", [*PAGES[1:], None])):
+        assert [(site[name].find(rel=rel) or {}).get("href") for name in PAGES] == expected
+
+
+def test_pictures_are_there_and_answers_hints_and_solutions_are_folded(site):
+    for lab, name in zip(LABS, PAGES, strict=True):
+        cells, page = nbformat.read(lab, 4).cells, site[name]
+        tags = [tag for cell in cells for tag in cell.metadata.get("tags", []) if tag.startswith("exercise:")]
+        folds = [fold.summary.text for fold in page.select("details:not([open]):has(p)")]
+        assert folds.count("Answer") == sum(cell.source.count("<summary>Answer<") for cell in cells)
+        assert folds.count("Solution") == len(tags)
+        hints = sum(len(exercises()[tag.partition(":")[2]].hints) for tag in tags)
+        assert sum(fold.startswith("Hint ") for fold in folds) == hints
+        assert page.select('.output img[src^="data:image/png"]')
+
+
+def test_the_exercises_read_without_torch_are_the_real_ones():
+    assert answers.read_exercises() == (texts.texts(), "")
+
+
+def test_text_stays_text_and_formulas_and_hidden_code_are_handled(build, tmp_path, capsys):
+    printed = new_output("stream", text="<b>printed</b>")
+    picture = new_output("display_data", {"image/png": "AAAA", "text/plain": '"><b>named</b>'})
+    metadata = {"jupyter": {"source_hidden": True}, "tags": ["exercise:unheard-of"]}
+    code = new_code_cell("'<b>code</b>'", outputs=[printed, picture], metadata=metadata)
+    prose = new_markdown_cell(r"$x^2$ $\unknown$ [up](../docs/a.md) [me](my%20lab.ipynb#Top)")
+    assert build("first = 1", code, prose) == 0
+    assert "No hints or solution for unheard-of" in capsys.readouterr().out
+    page = read(tmp_path / "out")["my lab.html"].main
+    assert not page.b
+    assert "<b>printed</b>" in page.text
+    assert [image["alt"] for image in page.select("img")] == ['"><b>named</b>', "x^2"]
+    assert page.code.text == r"\unknown"
+    assert "<b>code</b>" in page.details.text
+    assert [link["href"] for link in page.select("a")] == ["my%20lab.html#Top"]
+
+
+def test_only_its_own_unedited_pages_are_replaced(build, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert build("'one'") == 0
+    (out / "notes.txt").write_text("mine")
+    assert build("'two'") == 0
+    for text in ("my home page", (out / "index.html").read_text().replace("The labs", "Our labs")):
+        (out / "index.html").write_text(text)
+        assert build("'three'") == 2
+        assert "index.html. Move them" in capsys.readouterr().err
+        assert (out / "index.html").read_text() == text
+    assert "'two'" in read(out)["my lab.html"].text
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_bad_folders_and_notebooks_are_named(build, tmp_path, capsys):
+    (tmp_path / "out").write_text("mine")
+    assert build("1") == 2
+    assert "it is a file" in capsys.readouterr().err
+    (tmp_path / "in/cut.ipynb").write_text("{")
+    assert build("1") == 2
+    assert "cut.ipynb: the file is not a notebook" in capsys.readouterr().err
+    assert main(["site", str(tmp_path / "new"), "--notebooks", str(tmp_path / "nowhere")]) == 2
+    assert not (tmp_path / "new").exists()
