@@ -1,0 +1,159 @@
+"""Lab 04: transforming a weight that belongs to FSDP1."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.utils.parametrizations import weight_norm
+
+import labkit
+from labkit.course.exercises.exercise import Exercise, require
+from labkit.course.exercises.judging import require_equal, require_sharded
+from labkit.ranks import LaunchOptions
+from labkit.shards.result import ShardMap
+
+
+def _fsdp1(model: nn.Sequential) -> nn.Module:
+    policy = ModuleWrapPolicy({type(model[0])})
+    return FSDP(model, auto_wrap_policy=policy, device_id=labkit.device(), use_orig_params=True)
+
+
+def _train(model: nn.Module, shape: tuple[int, ...], seed: int = 0) -> Iterator[nn.Module]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in torch.randn(3, 60, *shape, generator=torch.Generator().manual_seed(seed)):
+        optimizer.zero_grad()
+        model(labkit.split(batch).to(labkit.device())).square().mean().backward()
+        optimizer.step()
+        yield model
+
+
+class CausalConv(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = nn.Conv1d(4, 4, 3, padding=1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        masked = self.conv.weight * x.new_tensor([1, 1, 0])
+        return F.conv1d(x, masked, self.conv.bias, padding=1).tanh()
+
+
+def _shapes(layer: Callable[[], nn.Module]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in layer().named_parameters()}
+
+
+def _train_causal(layer: Callable[[], nn.Module], sharded: bool) -> Iterator[nn.Module]:
+    model = nn.Sequential(layer(), layer())
+    torch.manual_seed(0)
+    checkpoint = nn.Sequential(CausalConv(), CausalConv()).state_dict()
+    model.load_state_dict(checkpoint, strict=False)  # an answer may keep its mask in a buffer
+    model.to(labkit.device())
+    yield from _train(_fsdp1(model) if sharded else model, (4, 6))
+
+
+def _judge_causal(answer: Any, options: LaunchOptions) -> str:
+    found, wanted = labkit.launch(_shapes, answer, **options)[0], _shapes(CausalConv)
+    require(found == wanted, f"Old checkpoints would not load. They hold {wanted}, and yours has {found}.")
+    diff = labkit.compare(
+        partial(_train_causal, answer, True), reference=partial(_train_causal, CausalConv, False), **options
+    )
+    wrong = [row for row in diff.rows if row.what != "buffer" and row.verdict != "match"]
+    if wrong and wrong[0].what == "grad" and wrong[0].verdict == "differs":
+        leak = diff.row("0.conv.weight", "grad", step=0)
+        require(
+            leak.verdict != "differs" or not leak.ranks[0][..., -1].any(),
+            "The masked tap gets a gradient, so under FSDP the convolution does not use the masked weight.",
+            diff,
+        )
+    require(not wrong, "It runs, but it does not equal the original layer in one process.", diff)
+    return "Under FSDP1 the mask holds: gradients and weights equal one process over three steps."
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        update: torch.Tensor = self.linear(x)
+        return x + update.tanh()
+
+
+def _blocks(seed: int) -> nn.Sequential:
+    torch.manual_seed(seed)
+    return nn.Sequential(_Block(), _Block()).to(labkit.device())
+
+
+def add_weight_norm(trained: nn.Module, fresh: nn.Sequential) -> nn.Module:
+    fresh.load_state_dict(trained.state_dict())
+    for block in fresh:
+        weight_norm(block.get_submodule("linear"))
+    policy = ModuleWrapPolicy({type(fresh[0])})
+    return FSDP(fresh, auto_wrap_policy=policy, device_id=labkit.device(), use_orig_params=True)
+
+
+def _switched(answer: Any) -> nn.Module:
+    *_, trained = _train(_fsdp1(_blocks(0)), (8,))
+    model = answer(trained, _blocks(1))
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"add_weight_norm has to return the model, and it returned {type(model).__name__}.")
+    return model
+
+
+def _shards_after(answer: Any) -> ShardMap:
+    return labkit.shard_map(_switched(answer))
+
+
+def _train_switched(answer: Any) -> Iterator[nn.Module]:
+    yield from _train(_switched(answer), (8,), seed=1)
+
+
+def _switch_in_one_process() -> Iterator[nn.Module]:
+    *_, model = _train(_blocks(0), (8,))
+    for block in model.children():
+        weight_norm(block.get_submodule("linear"))
+    yield from _train(model, (8,), seed=1)
+
+
+def _judge_switch(answer: Any, options: LaunchOptions) -> str:
+    shards = labkit.launch(_shards_after, answer, **options)[0]
+    plain = [piece.name for piece in shards.pieces if piece.name.endswith("linear.weight")]
+    require(not plain, f"{plain[0] if plain else ''} has no weight norm.", shards)
+    require_sharded(shards)
+    require_equal(_train_switched, _switch_in_one_process, options, answer)
+    return "The model is sharded, has kept what it learned, and trains on with weight norm like one process."
+
+
+EXERCISES = [
+    Exercise(
+        "ignored-mask",
+        _judge_causal,
+        (
+            "`functional_call` swaps the entry in `_parameters`. Where else is `weight` during forward, "
+            "and which of the two does `self.weight` find first?",
+            "Leave `self.conv` as it is. Read its weight and bias, and do the convolution yourself.",
+            "`F.conv1d(x, weight, bias, padding=1)` is all that `self.conv(x)` does.",
+        ),
+        CausalConv,
+        "Python looks in `__dict__` before `nn.Module` looks in `_parameters`, so the layer read FSDP's view "
+        "and never saw the weight that `functional_call` had swapped in. A plain function needs no swap.",
+    ),
+    Exercise(
+        "late-weight-norm",
+        _judge_switch,
+        (
+            "A wrapped model's structure cannot change, so the model that you return has to be `fresh`.",
+            "Called on every rank, `trained.state_dict()` gathers whole tensors under their unwrapped names.",
+            "Load the weights, then register, then wrap.",
+        ),
+        add_weight_norm,
+        "FSDP1 cannot be told that a parameter has moved, so the weights go to a model that it has not seen. "
+        "The optimizer has to be built anew too, since these are new parameters.",
+    ),
+]

@@ -1,0 +1,164 @@
+"""Lab 05: keeping FSDP's pre-backward hook on the path that backward takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import CustomPolicy
+
+import labkit
+from labkit.course.exercises.exercise import Exercise, require
+from labkit.course.exercises.judging import require_equal
+from labkit.ranks import LaunchOptions
+from labkit.shards.result import ShardMap
+
+_LARGEST_UNIT = 250  # elements: enough for one mixer, and not for one stage
+Build = Callable[[], nn.Module]
+
+
+class Mixer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = nn.Conv1d(8, 8, 3, padding=1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mixed: torch.Tensor = self.conv(x.transpose(1, 2))
+        return mixed.transpose(1, 2)
+
+
+class Tagger(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.mixer, self.head = nn.Linear(2, 8), Mixer(), nn.Linear(8, 1)
+
+    def forward(self, points: torch.Tensor) -> torch.Tensor:
+        x = self.stem(points).tanh()
+        mixed = self.mixer(x).clone()
+        mixed[:, -1] = 0  # the last point is padding
+        x = x + mixed
+        x *= 0.5
+        tags: torch.Tensor = self.head(x)
+        return tags
+
+
+class Router(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear = nn.Linear(8, 4)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.scores: torch.Tensor = self.linear(x)
+        return self.scores.argmax(-1)
+
+
+class Stage(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mixer, self.router, self.experts = Mixer(), Router(), nn.Embedding(4, 8)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mixed: torch.Tensor = self.mixer(x)
+        mixed += self.experts(self.router(x))
+        return mixed.tanh()
+
+
+class Routed(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.first, self.second = nn.Linear(2, 8), Stage(), Stage()
+
+    def forward(self, points: torch.Tensor) -> torch.Tensor:
+        x: torch.Tensor = self.second(self.first(self.stem(points)))
+        return x + self.first.router.scores[..., :1] + self.second.router.scores[..., :1]
+
+
+def is_unit(name: str) -> bool:
+    return name.endswith(("mixer.conv", "router.linear"))
+
+
+def _wrapped(model: nn.Module, chosen: Callable[[str], object]) -> nn.Module:
+    units = {module for name, module in model.named_modules() if name and chosen(name)}
+    policy = CustomPolicy(units.__contains__)
+    return FSDP(model, auto_wrap_policy=policy, device_id=labkit.device(), use_orig_params=True)
+
+
+def _train(build: Build, original: Build, chosen: Callable[[str], object] | None) -> Iterator[nn.Module]:
+    model = build()
+    torch.manual_seed(0)
+    model.load_state_dict(original().state_dict())
+    batches = torch.randn(3, 60, 5, 2).to(labkit.device())
+    model = _wrapped(model, chosen) if chosen else model.to(labkit.device())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(labkit.split(batch)).square().mean().backward()
+        optimizer.step()
+        yield model
+
+
+def _require_hooks_and_equality(
+    build: Build, original: Build, chosen: Callable[[str], object], options: LaunchOptions
+) -> None:
+    sharded = partial(_train, build, original, chosen)
+    trace = labkit.timeline(sharded, **options)
+    if trace.failure:
+        missed = ", ".join(sorted(unit or "the root" for unit in trace.missed_hooks))
+        require(not missed, f"Backward reaches the weights of {missed} without passing the hook.", trace)
+        raise trace.failure
+    require_equal(sharded, partial(_train, original, original, None), options)
+
+
+def _is_child(name: str) -> bool:
+    return "." not in name
+
+
+def _judge_tagger(answer: Any, options: LaunchOptions) -> str:
+    _require_hooks_and_equality(answer, Tagger, _is_child, options)
+    return "With every child a unit, gradients and weights equal one process over three steps."
+
+
+def _shards(chosen: Callable[[str], object]) -> ShardMap:
+    return labkit.shard_map(_wrapped(Routed(), chosen))
+
+
+def _judge_units(answer: Any, options: LaunchOptions) -> str:
+    shards = labkit.launch(_shards, answer, **options)[0]
+    largest = max(shards.units, key=lambda unit: unit.numel)
+    size = f"{largest.name or 'The root'} is a unit of {largest.numel} elements"
+    require(largest.numel <= _LARGEST_UNIT, f"{size}, and the limit is {_LARGEST_UNIT}.", shards)
+    _require_hooks_and_equality(Routed, Routed, answer, options)
+    return f"The largest unit has {largest.numel} elements, and three steps equal one process."
+
+
+EXERCISES = [
+    Exercise(
+        "padded-points",
+        _judge_tagger,
+        (
+            "Which unit does the check name, and is the tensor that it returns a view?",
+            "`transpose` returns a view, and assigning to a slice is an in-place operation.",
+            "Write into a copy. Hiding the write from autograd would give the padding a gradient.",
+        ),
+        Tagger,
+        "The mixer returns a transposed view, and `mixed[:, -1] = 0` wrote into it. The clone takes the write "
+        "and leaves the hooked view alone. `x *= 0.5` was harmless, because no unit returned `x`.",
+    ),
+    Exercise(
+        "choose-the-units",
+        _judge_units,
+        (
+            "The mixer and the router each lose their hook, in different ways. What does each return?",
+            "A whole stage is too large, so the boundary cannot move outwards. It can move inwards.",
+            "The convolution returns a tensor that is not a view, and the router's `linear` returns the scores.",
+        ),
+        is_unit,
+        "The convolution's output is not a view, so its hook survives a write through a view made later. The "
+        "router returns only integers, which carry no hook, but its `linear` returns the very scores that the "
+        "loss uses. Leaving the routers to the root works too.",
+    ),
+]
