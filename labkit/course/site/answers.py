@@ -35,7 +35,7 @@ def fold_into(notebooks: list[NotebookNode]) -> list[str]:
 def read_exercises() -> tuple[dict[str, dict[str, Any]], str]:
     """Each exercise's texts, or else why they cannot be had. torch is imported only as a last resort."""
     for flags in (["--without-torch"], []):
-        command = [sys.executable, "-m", "labkit.course.site.texts", *flags]
+        command = [sys.executable, "-m", "labkit.course.exercise_texts", *flags]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode == 0:
             return json.loads(done.stdout.splitlines()[-1]), ""

@@ -7,9 +7,9 @@ from bs4 import BeautifulSoup
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from labkit.cli import main
-from labkit.course import catalog
+from labkit.course import catalog, exercise_texts
 from labkit.course.exercises import exercises
-from labkit.course.site import answers, texts
+from labkit.course.site import answers
 
 LABS = catalog.notebooks_in(catalog.course_dir())
 PAGES = [f"{lab.stem}.html" for lab in LABS]
@@ -80,7 +80,7 @@ def test_pictures_are_there_and_answers_hints_and_solutions_are_folded(site):
 
 
 def test_the_exercises_read_without_torch_are_the_real_ones():
-    assert answers.read_exercises() == (texts.texts(), "")
+    assert answers.read_exercises() == (exercise_texts.texts(), "")
 
 
 def test_text_stays_text_and_formulas_and_hidden_code_are_handled(build, tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Print the exercises' hints and solutions as JSON. ``answers`` runs this as a process of its own.
+"""Print the exercises' hints and solutions as JSON. The site runs this as a process of its own.
 
 The exercises' modules import torch, and the site is for laptops on which torch does not work. Only their
 text is wanted, so ``--without-torch`` imports them against a placeholder that accepts anything.
