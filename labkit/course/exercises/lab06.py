@@ -47,7 +47,8 @@ def _step(layer: Layer, kernel_rows: int, height: int) -> dict[str, torch.Tensor
     whole = torch.randn(2, 2, height, 8) + torch.linspace(0, 3, height)[:, None]
     kernel, target = torch.rand(1, 2, kernel_rows, 1) + 0.5, torch.randn(2, 1, height, 8) + 2
     rows, target = (part.to(labkit.device()) for part in labkit.split((whole, target), dim=2))
-    image = DTensor.from_local(rows.contiguous(), labkit.mesh(), [Shard(2)]).requires_grad_()
+    image = DTensor.from_local(rows.contiguous(), labkit.mesh(), [Shard(2)])
+    image.requires_grad_()
     result, shape = layer(image.to_local()), (2, 2, rows.shape[2] + kernel_rows - 1, 8)
     if type(result) is not torch.Tensor or result.shape != shape:
         found = f"a {type(result).__name__} of shape {tuple(getattr(result, 'shape', ()))}"
