@@ -1,0 +1,148 @@
+"""Lab 01: choosing units, and the two collectives by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+import labkit
+from labkit.course.exercises.exercise import Exercise, require
+from labkit.course.exercises.judging import require_equal, require_sharded
+from labkit.ranks import LaunchOptions
+
+_BUDGET = 2000  # float32 weights
+
+
+class TinyLM(nn.Module):
+    """The same as in the notebook."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(96, 12)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(12, 24), nn.GELU(), nn.Linear(24, 12)) for _ in range(3)
+        )
+        self.head = nn.Linear(12, 96)
+        self.to(labkit.device())
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = x + layer(x)
+        return self.head(x)
+
+
+def sharded_lm() -> nn.Module:
+    model = TinyLM()
+    for module in model.embed, *model.layers, model.head:
+        fully_shard(module, mesh=labkit.mesh())
+    fully_shard(model, mesh=labkit.mesh())
+    return model
+
+
+def _train_lm(build: Callable[[], nn.Module], rows: int, steps: int = 3) -> Iterator[nn.Module]:
+    model = build()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(steps):
+        pairs = torch.randint(96, (rows, 2), generator=torch.Generator().manual_seed(step))
+        tokens, targets = labkit.split(pairs).to(labkit.device()).unbind(1)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens), targets).backward()
+        optimizer.step()
+        yield model
+
+
+def _judge_budget(answer: Callable[[], nn.Module], options: LaunchOptions) -> str:
+    rows = 4 * options["world_size"]
+    require_sharded(labkit.launch(lambda: labkit.shard_map(answer()), **options)[0])
+    trace = labkit.timeline(_train_lm, answer, rows, 1, **options)
+    require(trace.failure is None, "The step failed.", trace)
+    peak = max(event.gathered_bytes for event in trace.events) // 4
+    require(
+        peak <= _BUDGET,
+        f"A rank has {peak:,} weights gathered at once, and the budget is {_BUDGET:,}. "
+        "Look for the units that are gathered at the same time.",
+        trace,
+    )
+    require_equal(_train_lm, partial(_train_lm, TinyLM, rows), options, answer, rows)
+    return f"At most {peak:,} weights are gathered at once, and three steps equal one process."
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, shard: torch.Tensor) -> torch.Tensor:
+        everyones = [torch.empty_like(shard) for _ in range(dist.get_world_size())]
+        dist.all_gather(everyones, shard.detach())
+        return torch.cat(everyones)
+
+    @staticmethod
+    def backward(ctx: object, grad: torch.Tensor) -> torch.Tensor:
+        parts = list(grad.contiguous().chunk(dist.get_world_size()))
+        mine = torch.empty_like(parts[0])
+        dist.reduce_scatter(mine, parts)
+        return mine / dist.get_world_size()
+
+
+def _train_by_hand(gather: Any, rows: int) -> Iterator[dict[str, torch.Tensor]]:
+    """One weight, of which each rank keeps some rows. Without `gather`, it is the one-process reference."""
+    generator = torch.Generator().manual_seed(0)
+    shard = nn.Parameter(labkit.split(torch.randn(rows, 6, generator=generator)).to(labkit.device()).clone())
+    optimizer = torch.optim.SGD([shard], lr=0.5)
+    for _ in range(3):
+        x = labkit.split(torch.randn(2 * rows, 6, generator=generator)).to(labkit.device())
+        weight = gather.apply(shard) if gather else shard
+        optimizer.zero_grad()
+        nn.functional.linear(x, weight).tanh().square().mean().backward()
+        optimizer.step()
+        whole = _as_dtensor(shard).requires_grad_()
+        whole.grad = None if shard.grad is None else _as_dtensor(shard.grad)
+        yield {"weight": whole}
+
+
+def _as_dtensor(shard: torch.Tensor) -> DTensor:
+    return DTensor.from_local(shard.detach().clone(), labkit.mesh(), [Shard(0)])
+
+
+def _judge_gather(answer: Any, options: LaunchOptions) -> str:
+    require(hasattr(answer, "apply"), "Pass the class `Gather`, a subclass of torch.autograd.Function.")
+    rows = 3 * options["world_size"]
+    require_equal(_train_by_hand, partial(_train_by_hand, None, rows), options, answer, rows)
+    return "The shards and their gradients equal one process over three steps. That is the core of FSDP."
+
+
+EXERCISES = [
+    Exercise(
+        "unit-budget",
+        _judge_budget,
+        (
+            "One row of the timeline is gathered for almost the whole step. Which parameters does it own?",
+            "The root owns whatever no other unit took: here `embed` (1,152 weights) and `head` (1,248).",
+            "Any module that is called can be a unit, even a single layer. Do the inner ones before the root.",
+        ),
+        sharded_lm,
+        "The embedding and the head were left to the root, which stays gathered while every other unit runs. "
+        "As units of their own they are gathered only for their turn, and the root owns nothing.",
+    ),
+    Exercise(
+        "gather-by-hand",
+        _judge_gather,
+        (
+            "`grad` is the gradient of the whole weight, from this rank's rows of the batch only. "
+            "Who has the rest of the gradient for this rank's shard?",
+            "The backward of an all-gather is a reduce-scatter: `dist.reduce_scatter(output, list_of_parts)`.",
+            "A reduce-scatter adds. The loss of the whole batch is the mean of the ranks' losses.",
+        ),
+        Gather,
+        "Every rank used this shard, so its gradient has a term from each of them. The reduce-scatter delivers "
+        "their sum to the shard's owner, and dividing by the world size gives the gradient of the mean loss. "
+        "FSDP also frees the whole weight after forward and gathers it again for backward.",
+    ),
+]
