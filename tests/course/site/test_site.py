@@ -76,7 +76,8 @@ def test_pictures_are_there_and_answers_hints_and_solutions_are_folded(site):
         assert folds.count("Solution") == len(tags)
         hints = sum(len(exercises()[tag.partition(":")[2]].hints) for tag in tags)
         assert sum(fold.startswith("Hint ") for fold in folds) == hints
-        assert page.select('.output img[src^="data:image/png"]')
+        saved = sum("image/png" in out.get("data", {}) for cell in cells for out in cell.get("outputs", []))
+        assert len(page.select('.output img[src^="data:image/png"]')) >= saved
 
 
 def test_the_exercises_read_without_torch_are_the_real_ones():
