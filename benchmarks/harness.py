@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
+import shutil
 import subprocess
+import sys
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +23,19 @@ def machine() -> str:
         f"{len(os.sched_getaffinity(0))} cores, {platform.system()} {platform.machine()}, "
         f"Python {platform.python_version()}, torch {version('torch')}"
     )
+
+
+def isolate() -> None:
+    """Start this program again in a network namespace that has only loopback."""
+    if set(psutil.net_if_addrs()) <= {"lo"}:
+        return
+    if not (shutil.which("unshare") and shutil.which("ip")):
+        sys.exit(
+            "This runs only in a network namespace, which takes unshare and ip. See --help for a way around."
+        )
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    script = 'ip link set lo up && exec "$@"'
+    os.execvp("unshare", ["unshare", "--net", *user, "sh", "-c", script, "sh", sys.executable, *sys.argv])
 
 
 class Notebook:

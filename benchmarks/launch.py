@@ -9,15 +9,11 @@ The peers listen on every interface, so with them the benchmark moves into a net
 from __future__ import annotations
 
 import argparse
-import os
-import shutil
 import statistics
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
-import psutil
-from harness import Notebook, machine
+from harness import Notebook, isolate, machine
 
 from labkit.style import table
 
@@ -121,16 +117,6 @@ def growth() -> None:
             rows.append([n, seconds(taken), megabytes(helpers_memory(notebook))])
             notebook.time("%ranks stop")
     print(table(["ranks", "fresh group", "helpers' memory (PSS)"], rows))
-
-
-def isolate() -> None:
-    if set(psutil.net_if_addrs()) <= {"lo"}:
-        return
-    if not (shutil.which("unshare") and shutil.which("ip")):
-        sys.exit("The peers run only in a network namespace, which takes unshare and ip. Or pass --no-peers.")
-    user = [] if os.geteuid() == 0 else ["--map-root-user"]
-    script = 'ip link set lo up && exec "$@"'
-    os.execvp("unshare", ["unshare", "--net", *user, "sh", "-c", script, "sh", sys.executable, *sys.argv])
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from labkit.course.exercises import check, hint, solution
+    from labkit.diagnosis import diagnose
     from labkit.diffs import compare
     from labkit.ranks import (
         Group,
@@ -33,6 +34,7 @@ __all__ = [
     "check",
     "compare",
     "device",
+    "diagnose",
     "explore",
     "hint",
     "launch",
@@ -48,6 +50,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("check", "hint", "solution"), "course.exercises"),
     "compare": "diffs",
+    "diagnose": "diagnosis",
     "explore": "notebook.explorer",
     "shard_map": "shards",
     "timeline": "timelines",

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from labkit.course.errors import CELL_TIMEOUT, Stopped, UsageError
 
@@ -205,4 +205,38 @@ def _needing_dependencies() -> Iterator[None]:
         raise UsageError(f"a package is missing or broken ({error}). Run labkit doctor.") from None
 
 
-_COMMANDS = (_declare_open, _declare_doctor, _declare_run, _declare_site)
+def _declare_diagnose(commands: _Commands) -> None:
+    parser = commands.add_parser(
+        "diagnose",
+        help="run your own training script and name the rule that it breaks",
+        description="Run a script on local ranks, as torchrun would, and watch it. It needs no GPU and no change.",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [its arguments]",
+        epilog="Exit status: 0 clean, 1 an error or a failed run, 2 wrong usage, 3 nothing distributed was seen.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--nproc-per-node", "--nproc_per_node", type=int, metavar="N", help="number of ranks (default: 2)")
+    add("--device", default="auto", metavar="D", help="cpu, cuda or auto (default: %(default)s)")
+    add("--steps", type=int, metavar="N", help="stop after N steps of a wrapped model's optimizer")
+    add("--timeout", type=float, metavar="SECONDS", help="stop then, and show where each rank is")
+    add("--json", type=Path, metavar="FILE", help="also write the report to FILE")
+    add("-m", "--module", action="store_true", help="run a module, as python -m does")
+    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(handler=_diagnose)
+
+
+def _diagnose(args: argparse.Namespace) -> int:
+    from labkit.diagnosis.script import CannotRun, Script, command
+
+    program = args.program[args.program[:1] == ["--"] :]
+    if not program:
+        raise UsageError("name a script, or a module after -m.")
+    given = {"world_size": args.nproc_per_node, "device": args.device, "timeout": args.timeout}
+    options: Any = {name: value for name, value in given.items() if value is not None}
+    try:
+        return command(Script(program[0], args.module, program[1:]), args.steps, options, args.json)
+    except CannotRun as error:
+        raise UsageError(str(error)) from None
+
+
+_COMMANDS = (_declare_open, _declare_doctor, _declare_run, _declare_site, _declare_diagnose)

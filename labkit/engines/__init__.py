@@ -24,6 +24,8 @@ __all__ = [
     "Unit",
     "UnsupportedTorch",
     "class_name",
+    "local_of",
+    "private_names",
     "read_bytes",
     "read_model",
     "read_modules",
@@ -104,6 +106,13 @@ def class_name(module: torch.nn.Module) -> str:
         from labkit.engines import tree
 
         return tree.class_name(module)
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of a DTensor, or a plain tensor itself: detached, and not copied."""
+    from labkit.engines.dtensor import _local
+
+    return _local(tensor)
 
 
 def read_bytes(tensor: torch.Tensor) -> int:

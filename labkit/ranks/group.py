@@ -66,7 +66,7 @@ class Group:
         self._options = options.checked(launch_options)
         self._gpus = 0 if self._options.cluster is not None else machine.gpus(self._options.device)
         self.label = "rank"
-        self._lasting = True
+        self._lasting = self._group_ready = True
         self._site: Site | None = None
         self._outbound = Outbound()
         self._closed = False
@@ -144,6 +144,7 @@ class Group:
                 seed=asked.seed,
                 threads=asked.threads,
                 preloads=tuple(template.preloads),
+                group_ready=self._group_ready,
             )
             plan = Plan(share, Surroundings.here(), tempfile.gettempdir())
             self._site = LocalSite(plan, options.start_method(asked.start_method))

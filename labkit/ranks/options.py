@@ -49,16 +49,16 @@ def checked(given: LaunchOptions) -> Options:
             given.get("world_size", 2), MAX_WORLD_SIZE if cluster is None else sys.maxsize
         ),
         device=check_device(given.get("device", "cpu")),
-        seed=None if seed is None else _whole("seed", seed, 0, 2**64 - 1),
+        seed=None if seed is None else whole_number("seed", seed, 0, 2**64 - 1),
         timeout=check_timeout(given.get("timeout")),
-        threads=_whole("threads", given.get("threads", 1), 1, 1024),
+        threads=whole_number("threads", given.get("threads", 1), 1, 1024),
         start_method=None if method is None else start_method(method),
         cluster=cluster,
     )
 
 
 def check_world_size(world_size: object, limit: int = MAX_WORLD_SIZE) -> int:
-    return _whole("world_size", world_size, 1, limit)
+    return whole_number("world_size", world_size, 1, limit)
 
 
 def check_device(device: object) -> str:
@@ -80,7 +80,7 @@ def start_method(asked: str | None) -> str:
     return method
 
 
-def _whole(name: str, value: object, low: int, high: int) -> int:
+def whole_number(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, such as {name}=2, not {value!r}.")
     number = int(value)

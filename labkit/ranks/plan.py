@@ -45,6 +45,7 @@ class Share:
     threads: int
     preloads: tuple[str, ...]
     rendezvous: Rendezvous | None = None
+    group_ready: bool = True  # false for a script, which makes the default group itself
 
 
 @dataclass(frozen=True)

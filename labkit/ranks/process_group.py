@@ -32,7 +32,7 @@ class DefaultGroup:
     def ensure(self) -> None:
         """Before each call: have the group ready, even if the last call destroyed it."""
         self._claimed = False
-        if not dist.is_initialized():
+        if self._share.group_ready and not dist.is_initialized():
             self._create(None)
 
     def _create(self, timeout: timedelta | None) -> None:

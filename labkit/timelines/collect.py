@@ -97,13 +97,13 @@ class _Tracer(taps.Observer):
         method = use.method or use.operation.name
         self.mark("outside" if use.whole else "ungathered", use.slot.unit, f"{method}()")
 
-    def failed(self, observer: object, error: Exception) -> None:
+    def give_up(self, observer: object, error: Exception) -> None:
         post(Mark("note", 0, detail=f"some events are missing, because tracing failed with {error!r}"))
 
 
 def record(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     tracer = _Tracer()
-    taps.watch([tracer], tracer.failed)
+    taps.watch([tracer], tracer.give_up)
     try:
         result = fn(*args)
         for _ in result if inspect.isgenerator(result) else ():  # so that one function serves `compare` too

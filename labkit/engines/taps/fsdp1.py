@@ -5,18 +5,59 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, _runtime_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.utils import _apply_to_tensors
 
 from labkit.engines import tree
 from labkit.engines.taps.hub import hub, tap
-from labkit.engines.taps.units import LiveUnit, Slot, stands_for, units
+from labkit.engines.taps.units import LiveUnit, Slot, add, slot_of, stands_for
 
 _by_state: dict[int, Fsdp1Unit] = {}  # by the id of a wrapper, and of its handle
 
 
 class Fsdp1Unit(LiveUnit):
+    same_shard: tuple[int, ...] = ()
+    whole_slot: Slot  # for the flat parameter
+
+    @property
+    def replicas(self) -> tuple[int, ...]:
+        return self.same_shard if self.sharded else self.peers
+
+    @property
+    def syncs(self) -> bool:
+        return bool(self.wrapper._sync_gradients)
+
+    @property
+    def saves_shards(self) -> bool:
+        return bool(self.wrapper._state_dict_type.name == "LOCAL_STATE_DICT")
+
+    def trained(self) -> list[tuple[torch.Tensor, Slot]]:
+        if self.slots and not self.wrapper._use_orig_params:
+            return [(self.whole_slot.source, self.whole_slot)]
+        originals = self.wrapper._handle.flat_param._params if self.slots else ()
+        return list(zip(originals, self.slots, strict=True))
+
+    def unreduced(self) -> list[Slot]:
+        flat = self.whole_slot.source if self.sharded else None
+        waiting = flat is not None and flat.grad is not None and flat.grad.size() != flat._sharded_size
+        return [slot for slot in self.slots if slot.requires_grad] if waiting else []
+
+    def change(self, slot: Slot) -> str | None:
+        current, flat = slot.current, self.whole_slot.source
+        if current is None:
+            return "removed"
+        if self.wrapper._handle._training_state.name != "IDLE" or self.gathered:
+            return None
+        if not self.wrapper._use_orig_params:
+            if flat.dtype != getattr(flat, "_local_shard", flat).dtype:
+                return f"cast to {flat.dtype}"
+            return "replaced" if isinstance(current, torch.nn.Parameter) else None
+        if isinstance(current, torch.nn.Parameter) and current.dtype != slot.dtype:
+            return f"cast to {current.dtype}"
+        return "replaced" if slot_of(current) is not slot and current.shape != slot.source.shape else None
+
     @property
     def sharded(self) -> bool:
         return bool(self.slots) and self.wrapper._handle.uses_sharded_strategy
@@ -41,9 +82,7 @@ class Fsdp1Unit(LiveUnit):
     def note_stand_ins(self) -> None:
         for slot in self.slots:
             stands_for(slot.source, slot)
-            stands_for(
-                vars(slot.module).get(slot.attribute, slot.module._parameters.get(slot.attribute)), slot
-            )
+            stands_for(slot.current, slot)
 
 
 def install() -> None:
@@ -58,13 +97,17 @@ def install() -> None:
         tap(_runtime_utils, name, _reduce)
 
 
-def _wrapping(wrapper: Any, /, module: Any, *_: Any, **__: Any) -> None:
-    hub.tell("wrapping", module, "fsdp1")
+def _wrapping(wrapper: Any, /, module: Any, *_: Any, **options: Any) -> None:
+    hub.tell("wrapping", module, "fsdp1", options)
 
 
 def _wrapped(result: None, wrapper: Any, /, *_: Any, **__: Any) -> None:
     unit = _by_state[id(wrapper)] = Fsdp1Unit("fsdp1", wrapper, next(tree.walk(wrapper)).module)
-    units.append(unit)
+    groups = filter(None, (wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)))
+    ranks = [dist.get_process_group_ranks(group) for group in groups]
+    unit.peers = tuple(ranks[0] if len(ranks) == 1 else range(dist.get_world_size()))
+    unit.same_shard = tuple(ranks[1]) if len(ranks) > 1 else (dist.get_rank(),)
+    add(unit)
     if handle := wrapper._handle:
         _by_state[id(handle)] = unit
         flat = handle.flat_param
@@ -73,6 +116,10 @@ def _wrapped(result: None, wrapper: Any, /, *_: Any, **__: Any) -> None:
             trained = (flat if original is None else original).requires_grad
             shape = tuple(flat._shapes[number])
             unit.slots.append(Slot(unit, info.module, info.param_name, shape, trained, flat.dtype, original))
+        unit.whole_slot = Slot(
+            unit, unit.module, "", (sum(flat._numels),), flat.requires_grad, flat.dtype, flat
+        )
+        stands_for(flat, unit.whole_slot)
         unit.note_stand_ins()
     hub.tell("wrapped", unit)
 
@@ -94,7 +141,7 @@ def _leave(output: Any, wrapper: Any, /, *_: Any) -> None:
         hooked: list[torch.Tensor] = []
         if torch.is_grad_enabled():
             _apply_to_tensors(lambda tensor: hooked.append(tensor) or tensor, output)  # type: ignore[func-returns-value]
-        unit.active = False
+        unit.active, unit.has_run = False, True
         hub.tell("leave", unit, output, [tensor for tensor in hooked if tensor.requires_grad])
 
 

@@ -9,17 +9,50 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState, _get_module_fsdp_state
+from torch.distributed.tensor import DTensor
 
 from labkit.engines import dtensor
+from labkit.engines.taps.communication import replica_peers
 from labkit.engines.taps.hub import hub, tap
 from labkit.engines.taps.operations import tensors_in
-from labkit.engines.taps.units import LiveUnit, Slot, stands_for, units
+from labkit.engines.taps.units import LiveUnit, Slot, add, slot_of, stands_for
 
 _by_state: dict[int, Fsdp2Unit] = {}  # by the id of a state, and of each of its groups
 _slots: dict[int, Slot] = {}  # by the id of an FSDPParam
 
 
 class Fsdp2Unit(LiveUnit):
+    groups: tuple[Any, ...] = ()
+
+    @property
+    def replicas(self) -> tuple[int, ...]:
+        shard = self.slots[0].source.sharded_param if self.slots else None
+        return () if shard is None else replica_peers(shard.device_mesh, shard.placements)
+
+    @property
+    def syncs(self) -> bool:
+        return all(group.reduce_grads for group in self.groups)
+
+    def trained(self) -> list[tuple[torch.Tensor, Slot]]:
+        return [(slot.source.sharded_param, slot) for slot in self.slots]
+
+    def unreduced(self) -> list[Slot]:
+        return [
+            slot
+            for slot in self.slots
+            if slot.source.unsharded_accumulated_grad is not None
+            or getattr(getattr(slot.source, "_unsharded_param", None), "grad", None) is not None
+        ]
+
+    def change(self, slot: Slot) -> str | None:
+        current, dtype = slot.current, getattr(slot.source, "orig_dtype", slot.dtype)
+        if current is None:
+            return "removed"
+        if slot_of(current) is None:  # until its first forward, the engine adopts a DTensor put in its place
+            return "replaced" if self.has_run or not isinstance(current, DTensor) else None
+        shard = slot.source.sharded_param
+        return f"cast to {shard.dtype}" if self.has_run and shard.dtype != dtype else None
+
     @property
     def gathered_bytes(self) -> int:
         copies = (copy for slot in self.slots for copy in slot.source.all_gather_outputs)
@@ -46,13 +79,15 @@ def install() -> None:
 
 def _wrapping(state: Any, /, modules: Any, *_: Any, **__: Any) -> None:
     for module in modules:
-        hub.tell("wrapping", module, "fsdp2")
-    units.append(_by_state.setdefault(id(state), Fsdp2Unit("fsdp2", modules[0], modules[0])))
+        hub.tell("wrapping", module, "fsdp2", {})
+    add(_by_state.setdefault(id(state), Fsdp2Unit("fsdp2", modules[0], modules[0])))
 
 
 def _grouped(result: None, group: Any, /, *_: Any, **__: Any) -> None:
     if unit := _by_state.get(id(_get_module_fsdp_state(group.modules[0]))):
         _by_state[id(group)] = unit
+        unit.groups = (*unit.groups, group)
+        unit.peers = tuple(sorted(group.mesh_info.mesh.mesh.flatten().tolist()))
         for param in group.fsdp_params:
             info, shard = param._module_info, param.sharded_param
             slot = Slot(
@@ -83,7 +118,7 @@ def _enter(state: Any, module: Any, args: Any, kwargs: Any) -> None:
 
 def _leave(output: Any, state: Any, /, *_: Any) -> None:
     if (unit := _by_state.get(id(state))) and unit.active:
-        unit.active = False
+        unit.active, unit.has_run = False, True
         # Which containers the engine looks into differs by release, so the tensors are asked.
         hooked = [
             tensor

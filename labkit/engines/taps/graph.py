@@ -45,8 +45,17 @@ def number_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor of which this is a view."""
+    return tensor._base
+
+
 def next_number() -> int:
     return torch.autograd._get_sequence_nr()
+
+
+def numbers_behind(roots: Iterable[Any]) -> set[int]:
+    return {node._sequence_nr() for node in nodes_behind(roots)}
 
 
 class Calls:
@@ -65,10 +74,15 @@ class Calls:
             call = Call(unit, range(self._starts.pop(unit), next_number()), numbers, note)
             self._calls.setdefault(unit, deque(maxlen=_REMEMBERED)).append(call)
 
+    def used_outside(self, unit: LiveUnit, result: torch.Tensor, note: Any = None) -> None:
+        """Weights that a forward left gathered were used again: backward then relies on that forward's hook."""
+        if (calls := self._calls.get(unit)) and (number := number_of(result)) is not None:
+            calls.append(Call(unit, range(number, number + 1), calls[-1].hooked, note))
+
     def missed(self, roots: Iterable[Any]) -> list[Call]:
         if not self._calls:
             return []
-        reached = {node._sequence_nr() for node in nodes_behind(roots)}
+        reached = numbers_behind(roots)
         ordered = sorted(reached)
         missed = []
         for unit, calls in self._calls.items():

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import functools
+import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 if TYPE_CHECKING:
+    from types import FrameType
+
+    from labkit.engines.taps.communication import Communication, Replica
     from labkit.engines.taps.operations import Operation, Use
-    from labkit.engines.taps.units import LiveUnit
+    from labkit.engines.taps.units import LiveUnit, Slot
+
+TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Observer:
     """Override what you want to hear. Torch calls made from here are not observed."""
 
-    def wrapping(self, module: torch.nn.Module, engine: str) -> None:
+    def wrapping(self, module: torch.nn.Module, engine: str, options: dict[str, Any]) -> None:
         """An engine is about to take this module."""
 
     def wrapped(self, unit: LiveUnit) -> None: ...
@@ -48,12 +56,50 @@ class Observer:
     def operation(self, operation: Operation) -> None:
         """A torch function has returned or raised. Those inside backward are not seen."""
 
+    def shape_read(self, slot: Slot, caller: FrameType) -> None:
+        """The shape of a flattened shard was asked for."""
+
+    def registered(self, module: torch.nn.Module, name: str, value: Any) -> None:
+        """A parameter or submodule is about to be set, by anyone but FSDP."""
+
+    def gradient(self, slot: Slot) -> None:
+        """A DDP parameter has received a gradient."""
+
+    def communication(self, call: Communication) -> None:
+        """The user's code, or a library other than torch, has issued a collective, send or recv."""
+
+    def declared(self, replica: Replica) -> None:
+        """A local tensor has been labelled as replicated, unchecked."""
+
+    def joined(self) -> None:
+        """A `join` context has ended."""
+
+    def parameters_added(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def blank_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """torch's checkpoint code has stepped an optimizer to create its state."""
+
+    def optimizer_loaded(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def model_loaded(self, module: torch.nn.Module, missing: list[str], unexpected: list[str]) -> None: ...
+    def checkpoint_read(self, saved: set[str], requested: set[str]) -> None: ...
+    def emptying(self, module: torch.nn.Module) -> None: ...
+    def emptied(self, module: torch.nn.Module) -> None: ...
+    def first_call(self, module: torch.nn.Module) -> None:
+        """A model on which `to_empty` was called is about to run for the first time."""
+
+    def epoch(self, sampler: Any) -> None:
+        """A DistributedSampler starts a pass."""
+
+    def failed(self, error: BaseException) -> None: ...
+    def finished(self) -> None:
+        """The user's program has ended, in whatever way."""
+
     def outside_use(self, use: Use) -> None:
         """A unit's parameter was computed with as if whole, while sharded or outside the unit's forward."""
 
 
 class _Hub(threading.local):
     busy = False
+    grad_enabled = True  # in the user's code, at the event being told
     listeners: dict[str, list[Any]] = {}  # noqa: RUF012 (shared by all threads; only `busy` is each one's own)
 
     def subscribe(
@@ -68,7 +114,7 @@ class _Hub(threading.local):
     def tell(self, event: str, *details: Any) -> None:
         if self.busy or not self.listeners[event]:
             return
-        self.busy = True
+        self.busy, self.grad_enabled = True, torch.is_grad_enabled()
         try:
             with torch._C.DisableTorchFunction(), torch.no_grad():
                 for observer, method, on_error in self.listeners[event]:
@@ -81,6 +127,13 @@ class _Hub(threading.local):
 
 
 hub = _Hub()
+
+
+def called_from(*files: str) -> bool:
+    """Is a file with one of these prefixes on the stack?"""
+    return any(
+        frame.f_code.co_filename.startswith(files) for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def tap(
@@ -99,4 +152,5 @@ def tap(
             after(result, *args, **kwargs)
         return result
 
-    setattr(owner, name, tapped)
+    is_static = isinstance(vars(owner).get(name), staticmethod)
+    setattr(owner, name, staticmethod(tapped) if is_static else tapped)

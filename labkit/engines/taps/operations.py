@@ -16,17 +16,20 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from labkit.engines.taps.hub import hub
+from labkit.engines.taps.hub import TORCH, hub
 from labkit.engines.taps.units import Slot, slot_of
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _RELAYS = (
     os.path.dirname(__file__),
-    _TORCH + "overrides.py",
-    _TORCH + "_tensor.py",
-    _TORCH + "utils/_device.py",
+    TORCH + "overrides.py",
+    TORCH + "_tensor.py",
+    TORCH + "utils/_device.py",
 )
-_ENGINES = tuple(_TORCH + part for part in ("distributed/", "nn/parallel/", "optim/", "_dynamo/"))
+_ENGINES = tuple(
+    TORCH + part for part in ("distributed/fsdp/", "_dynamo/", "distributed/", "nn/parallel/", "optim/")
+)
+_AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__setitem__")
+_SHAPES = ("shape", "size", "ndim", "dim", "__len__")
 # These need a whole weight even when no gradient is recorded.
 _LAYERS = (
     "linear",
@@ -56,6 +59,20 @@ class Operation:
     error: Exception | None
     caller: FrameType
     grad_enabled: bool
+
+    @property
+    def is_layer(self) -> bool:
+        return self.name.strip("_").startswith(_LAYERS)
+
+    @property
+    def copies(self) -> bool:
+        """A deep copy, or an entry for a state dict."""
+        return self.name == "__deepcopy__" or self.caller.f_code.co_name == "_save_to_state_dict"
+
+    @property
+    def in_place(self) -> bool:
+        trailing = self.name.endswith("_") and not self.name.endswith("__")
+        return trailing or self.name in _AUGMENTED or self.kwargs.get("inplace") is True
 
 
 @dataclass(frozen=True)
@@ -97,13 +114,21 @@ class _Mode(TorchFunctionMode):
 def _report(func: Any, args: Any, kwargs: Any, result: Any, error: Exception | None) -> None:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
-        if name == "__get__" and not isinstance(result, torch.Tensor):
+        reads = name == "__get__"
+        name = getattr(func.__self__, "__name__", "") + "=" * (not reads)
+        if reads and not (isinstance(result, torch.Tensor) or (name in _SHAPES and slot_of(args[0]))):
             return
-        name = getattr(func.__self__, "__name__", "") + ("=" if name == "__set__" else "")
     caller: Any = sys._getframe(2)
     while caller.f_code.co_filename.startswith(_RELAYS) and caller.f_back:
         caller = caller.f_back
-    if hub.busy or caller.f_code.co_filename.startswith(_ENGINES):
+    if hub.busy or caller.f_code.co_filename.startswith(_ENGINES if error is None else _ENGINES[:2]):
+        return
+    if name in _SHAPES and error is None:
+        if (slot := slot_of(args[0])) and len(slot.shape) > 1 and slot.unit.engine == "fsdp1":
+            with torch._C.DisableTorchFunction():
+                flattened = args[0].ndim == 1
+            if flattened:
+                hub.tell("shape_read", slot, caller)
         return
     tensors = [value for value in args if isinstance(value, torch.Tensor)]
     if kwargs or len(tensors) < len(args):
@@ -120,7 +145,7 @@ def _outside_use(slot: Slot, tensor: torch.Tensor, operation: Operation) -> Use 
         return None
     with torch._C.DisableTorchFunction():
         whole = slot.unit.is_whole(tensor)
-        if whole and slot.unit.active:
+        if (whole and slot.unit.active) or (operation.copies and (whole or slot.unit.saves_shards)):
             return None
         held = tuple((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).shape)
     return Use(slot, operation, whole, held, _method(slot, operation.caller))
@@ -132,7 +157,7 @@ def _needs_whole(tensor: torch.Tensor, operation: Operation) -> bool:
         return operation.error is not None and not all(
             isinstance(other, DTensor) for other in operation.tensors
         )
-    if operation.error is not None or operation.name.strip("_").startswith(_LAYERS):
+    if operation.error is not None or operation.is_layer or operation.copies:
         return True
     result = operation.result
     return isinstance(result, torch.Tensor) and result is not tensor and result.grad_fn is not None
@@ -143,7 +168,7 @@ def _method(slot: Slot, frame: FrameType | None) -> str | None:
     found: dict[int, str] = {}
     while frame:
         code = frame.f_code
-        if code.co_argcount and not code.co_filename.startswith((_TORCH + "nn/modules/module.py", *_RELAYS)):
+        if code.co_argcount and not code.co_filename.startswith((TORCH + "nn/modules/module.py", *_RELAYS)):
             found[id(frame.f_locals.get(code.co_varnames[0]))] = code.co_name
         frame = frame.f_back
     return found.get(id(slot.unit.module))

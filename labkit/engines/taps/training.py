@@ -1,15 +1,18 @@
-"""Taps on backward and on optimizers."""
+"""Taps on backward, optimizers and samplers."""
 
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from labkit.engines.taps.hub import hub
+from labkit.engines.taps.hub import TORCH, called_from, hub, tap
 
+_OPTIMIZER, _CHECKPOINT = TORCH + "optim/optimizer.py", TORCH + "distributed/checkpoint/"
 _depth = 0
 
 
@@ -31,9 +34,27 @@ def install() -> None:
         return result
 
     torch.autograd._engine_run_backward = tapped  # type: ignore[assignment]
-    register_optimizer_step_pre_hook(
-        torch.compiler.disable(lambda optimizer, *_: hub.tell("step", optimizer))
+    register_optimizer_step_pre_hook(torch.compiler.disable(_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_stepped))
+    tap(
+        torch.optim.Optimizer,
+        "add_param_group",
+        after=lambda _, it, *a, **k: hub.tell("parameters_added", it),
     )
-    register_optimizer_step_post_hook(
-        torch.compiler.disable(lambda optimizer, *_: hub.tell("stepped", optimizer))
-    )
+    tap(torch.utils.data.DistributedSampler, "__iter__", lambda sampler: hub.tell("epoch", sampler))
+
+
+def _is_outermost() -> bool:
+    """An optimizer may step others, or its base class. torch runs every step through one wrapper."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(code.co_name == "wrapper" and code.co_filename == _OPTIMIZER for code in codes) <= 1
+
+
+def _step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if _is_outermost() and not called_from(_CHECKPOINT):
+        hub.tell("step", optimizer)
+
+
+def _stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if _is_outermost():
+        hub.tell("blank_step" if called_from(_CHECKPOINT) else "stepped", optimizer)

@@ -9,9 +9,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from labkit.engines import tree
+from labkit.engines.fsdp1 import is_flat
 from labkit.engines.state import Engine
+from labkit.engines.taps.hub import TORCH, called_from, hub
+from labkit.engines.taps.identity import ByTensor
 
 
 @dataclass(eq=False)
@@ -30,6 +34,16 @@ class Slot:
     def name(self) -> str:
         return name_of(self.module, self.attribute)
 
+    @property
+    def names(self) -> list[str]:
+        """Its name; or, for FSDP1's flat parameter, which has no attribute, the names of all that is in it."""
+        return [self.name] if self.attribute else [slot.name for slot in self.unit.slots]
+
+    @property
+    def current(self) -> Any:
+        """What the module has in its place now."""
+        return vars(self.module).get(self.attribute, self.module._parameters.get(self.attribute))
+
 
 @dataclass(eq=False)
 class LiveUnit:
@@ -41,6 +55,35 @@ class LiveUnit:
     slots: list[Slot] = field(default_factory=list)
     gathered: bool = False
     active: bool = False  # inside its forward
+    has_run: bool = False
+    peers: tuple[int, ...] = ()  # the ranks among which it shards or replicates
+
+    @property
+    def replicas(self) -> tuple[int, ...]:
+        """The ranks that hold the same elements as this one."""
+        return self.peers
+
+    @property
+    def syncs(self) -> bool:
+        """False under `no_sync` and its like."""
+        return True
+
+    @property
+    def saves_shards(self) -> bool:
+        """Has the user asked for state dicts of local shards?"""
+        return False
+
+    def trained(self) -> list[tuple[torch.Tensor, Slot]]:
+        """The tensors that an optimizer has to hold."""
+        return [(slot.source, slot) for slot in self.slots]
+
+    def unreduced(self) -> list[Slot]:
+        """The parameters whose whole gradient still waits for its reduction."""
+        return []
+
+    def change(self, slot: Slot) -> str | None:
+        """What has become of a parameter since wrapping, if the engine cannot follow it. Not during a forward."""
+        return None
 
     @property
     def path(self) -> str:
@@ -60,29 +103,55 @@ class LiveUnit:
 
 
 units: list[LiveUnit] = []
-_stand_ins: dict[int, tuple[weakref.ref[torch.Tensor], Slot]] = {}
+_stand_ins: ByTensor[Slot] = ByTensor()
 _parents: dict[int, list[tuple[weakref.ref[nn.Module], str]]] = {}
+_hosts: dict[int, tuple[nn.Module, tuple[int, ...]]] = {}  # of DTensor parameters
+_tops: dict[int, tuple[weakref.ref[nn.Module], weakref.ref[nn.Module]]] = {}
 _paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
 
 def stands_for(tensor: torch.Tensor | None, slot: Slot) -> None:
     if tensor is not None:
-        key = id(tensor)
-        _stand_ins[key] = weakref.ref(tensor, lambda _: _stand_ins.pop(key, None)), slot
+        _stand_ins[tensor] = slot
 
 
-def slot_of(value: object) -> Slot | None:
-    found = _stand_ins.get(id(value))
-    return found[1] if found else None
+slot_of = _stand_ins.get
 
 
 def install() -> None:
     nn.modules.module.register_module_module_registration_hook(_adopted)
+    nn.modules.module.register_module_parameter_registration_hook(_registered)
+
+
+def _registered(module: nn.Module, name: str, value: Any) -> None:
+    if hub.listeners["registered"] and not called_from(TORCH + "distributed/fsdp/"):
+        if isinstance(value, DTensor):
+            _hosts.setdefault(id(module), (module, tuple(sorted(value.device_mesh.mesh.flatten().tolist()))))
+        hub.tell("registered", module, name, value)
+
+
+def models() -> dict[nn.Module, tuple[int, ...]]:
+    """The outermost modules that have a wrapper or a DTensor in them, oldest first, and the ranks that share each."""
+    found: dict[nn.Module, tuple[int, ...]] = {}
+    for module, peers in (*((unit.wrapper, unit.peers) for unit in units), *_hosts.values()):
+        top = top_of(module)
+        found[top] = max(found.get(top, ()), peers, key=len)
+    return found
+
+
+def parameters_of(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Every registered parameter with its module and attribute, as often as it is tied. Flat ones are left out."""
+    for inner in module.modules():
+        for name, param in inner._parameters.items():
+            if param is not None and not is_flat(param):
+                yield inner, name, param
 
 
 def _adopted(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     _paths.clear()
+    _tops.clear()
     if child is not None:
+        _registered(parent, name, child)
         if id(child) not in _parents:
             weakref.finalize(child, _parents.pop, id(child), None)
         _parents.setdefault(id(child), []).append((weakref.ref(parent), name))
@@ -90,11 +159,21 @@ def _adopted(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 
 def top_of(module: nn.Module) -> nn.Module:
     """The outermost module that contains this one."""
-    seen = set()
+    start, top = _tops.get(id(module), (None, None))
+    if start and top and start() is module and (known := top()) is not None:
+        return known
+    first, seen = module, set()
     while id(module) not in seen:
         seen.add(id(module))
         module = next(_containers(module), module)
+    _tops[id(first)] = weakref.ref(first), weakref.ref(module)
     return module
+
+
+def add(unit: LiveUnit) -> None:
+    units.append(unit)
+    _paths.clear()
+    _tops.clear()
 
 
 def _containers(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,0 +1,132 @@
+"""A collective on the path to the loss has a backward.
+
+What a plain collective delivers is followed through the operations that use it, until backward shows whether the loss
+depends on it. A detached value that is *reduced* is taken as meant, and so is a gather into which the rank puts its own
+tensor back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from labkit.diagnosis.check import Check
+from labkit.diagnosis.findings import Sighting
+from labkit.engines.taps import graph
+from labkit.engines.taps.communication import Communication
+from labkit.engines.taps.identity import ByTensor
+from labkit.engines.taps.operations import Operation, tensors_in
+
+_DETACHES = ("detach", "data")
+_KEEPS_VALUES = ("clone", "contiguous", "to", "float", "view", "reshape", "flatten", "cpu", "__getitem__")
+_LETS_GO = (
+    *_DETACHES,
+    "zeros_like",
+    "ones_like",
+    "empty_like",
+    "new_zeros",
+    "new_ones",
+    "new_empty",
+    "type_as",
+)
+_FIX = (
+    "Wrap the collective in a torch.autograd.Function whose backward sends the gradients home, or use its twin in "
+    "torch.distributed.nn.functional. If no gradient is meant to flow, detach the result."
+)
+
+
+@dataclass(frozen=True)
+class _Cut:
+    sighting: Sighting
+    own: int | None = None  # the id of the output that holds this rank's own input
+    received: bool = False
+
+
+class AutogradCut(Check):
+    kind = "autograd-cut"
+    explains = ("unreduced-parameter",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._detached: ByTensor[bool] = ByTensor()  # holds the very values of a tensor in the graph
+        self._delivered: ByTensor[_Cut] = ByTensor()
+        self._nodes: dict[int, _Cut] = {}
+        self._reduced: set[int] = set()
+        self._sent = False
+
+    def communication(self, call: Communication) -> None:
+        if call.has_backward:
+            return
+        in_graph = [tensor for tensor in call.inputs if tensor.grad_fn is not None]
+        live = in_graph or any(map(self._detached.get, call.inputs))
+        if call.op == "send":
+            self._sent |= bool(live)
+        elif call.op in ("all_reduce", "broadcast", "reduce"):
+            for tensor in in_graph:
+                number = graph.number_of(tensor) or 0
+                self._nodes[number] = _Cut(self._describe(call, "treats it as if nothing had happened"))
+                self._reduced.add(number)
+        elif live or call.op == "recv":
+            own = (
+                call.outputs[call.ranks.index(dist.get_rank())]
+                if len(call.outputs) == len(call.ranks) > 1
+                else None
+            )
+            cut = _Cut(
+                self._describe(call, "takes what it delivers for a constant"),
+                (own is not None and id(own)) or None,
+                call.op == "recv",
+            )
+            for tensor in call.outputs:
+                self._delivered[tensor] = cut
+
+    def operation(self, operation: Operation) -> None:
+        name, result, first = operation.name, operation.result, next(iter(operation.tensors), None)
+        if isinstance(result, torch.Tensor) and first is not None:
+            from_graph = name in _DETACHES and first.grad_fn is not None
+            if from_graph or (name in _KEEPS_VALUES and self._detached.get(first)):
+                self._detached[result] = True
+        cut = (
+            next(filter(None, map(self._delivered.get, operation.tensors)), None) if self._delivered else None
+        )
+        if cut is None or name in _LETS_GO:
+            return
+        joins_graph = any(tensor.requires_grad for tensor in operation.tensors)
+        if name in ("requires_grad_", "requires_grad=") or (name == "__setitem__" and joins_graph):
+            self._delivered.discard(first)
+        elif not (
+            name in ("cat", "stack") and joins_graph and cut.own and cut.own not in map(id, operation.tensors)
+        ):
+            for tensor in tensors_in(result):
+                if (number := graph.number_of(tensor)) is not None:
+                    self._nodes[number] = cut
+                elif tensor.is_floating_point():
+                    self._delivered[tensor] = cut
+
+    def backward(self, roots: Sequence[torch.Tensor], depth: int) -> None:
+        if depth or not (self._nodes or self._delivered or self._sent):
+            return
+        # Reducing the loss itself, just before backward, changes its value and no gradient.
+        harmless = self._reduced & {graph.number_of(root) for root in roots}
+        cuts = [
+            self._nodes[number]
+            for number in sorted(graph.numbers_behind(roots) & self._nodes.keys() - harmless)
+        ]
+        for cut in (*cuts, *filter(None, map(self._delivered.get, roots))):
+            if self._sent or not cut.received:
+                self.say(cut.sighting)
+        self._sent = False
+        for collection in (self._nodes, self._reduced, self._delivered):
+            collection.clear()
+
+    def _describe(self, call: Communication, effect: str) -> Sighting:
+        shape = tuple((call.inputs or call.outputs)[0].shape)
+        return self.sighting(
+            f"The loss depends on this {call.op} of a {shape} tensor from the autograd graph, and autograd {effect}. "
+            "The gradients that the ranks owe each other are lost.",
+            _FIX,
+            "06_sharded_convolution" if call.op == "recv" else "09_losses_across_ranks",
+        )

@@ -1,0 +1,91 @@
+"""Tied weights stay one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from labkit.diagnosis.check import Check
+from labkit.engines.taps import units
+from labkit.ranks import places
+
+Owner = tuple[nn.Module, str]
+_FIXES = {
+    "wrapping": "Keep every module that shares the tensor in one unit, for instance by leaving them all to the root.",
+    "to_empty": "Tie the weights again after to_empty, and before building the optimizer.",
+    "parallelizing": "Give both modules the same placement, and tie the weights again after parallelize_module.",
+}
+
+
+class BrokenTie(Check):
+    kind = "broken-tie"
+    explains = (
+        "sharded-access",
+        "mixed-unit",
+        "uninitialised-state",
+        "changed-after-wrap",
+        "stale-optimizer",
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ties: dict[
+            tuple[Owner, ...], tuple[str, places.Frame | None]
+        ] = {}  # and the last thing that they met whole
+
+    def wrapping(self, module: nn.Module, engine: str, options: dict[str, Any]) -> None:
+        self._remember(module, "wrapping")
+
+    def emptying(self, module: nn.Module) -> None:
+        self._remember(module, "to_empty")
+
+    def registered(self, module: nn.Module, name: str, value: Any) -> None:
+        if isinstance(value, DTensor):
+            self._remember(module, "parallelizing")
+
+    def _remember(self, module: nn.Module, cause: str) -> None:
+        owners: dict[int, list[Owner]] = {}
+        for owner, name, param in units.parameters_of(units.top_of(module)):
+            if param.requires_grad:
+                owners.setdefault(id(param), []).append((owner, name))
+        for tie in owners.values():
+            if len(tie) > 1:
+                self._ties[tuple(tie)] = cause, places.caller()
+
+    def enter(self, unit: units.LiveUnit, inputs: Any) -> None:
+        self._look()
+
+    def backward(self, roots: Sequence[torch.Tensor], depth: int) -> None:
+        self._look()
+
+    def failed(self, error: BaseException) -> None:
+        self._look()
+
+    def _look(self) -> None:
+        for tie, (cause, frame) in list(self._ties.items()):
+            top = units.top_of(tie[0][0])
+            mine = [unit for unit in units.units if units.top_of(unit.wrapper) is top]
+            if top not in units.models() or (mine and not any(unit.active or unit.has_run for unit in mine)):
+                continue
+            del self._ties[tie]
+            holders = {
+                slot.unit
+                for unit in units.units
+                for slot in unit.slots
+                if (slot.module, slot.attribute) in tie
+            }
+            tensors = {id(getattr(module, name, None)) for module, name in tie}
+            if len(holders) > 1 or len(tensors) > 1:
+                where = f", in {len(holders)} units" if len(holders) > 1 else ""
+                self.report(
+                    f"{{names}} were one tensor before {cause}, and are now {max(len(holders), len(tensors))}{where}. "
+                    "Each gets only its own part of the gradient, so they train apart.",
+                    _FIXES[cause],
+                    "10_tied_frozen_unused",
+                    [units.name_of(*owner) for owner in tie],
+                    frame=frame,
+                )

@@ -1,0 +1,140 @@
+"""Saving changes nothing, and loading restores all that was saved."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from labkit import engines
+from labkit.diagnosis.check import Check, Print, live_parameters
+from labkit.diagnosis.findings import Evidence, Sighting, listed
+from labkit.engines.taps import units
+from labkit.engines.taps.operations import tensors_in
+from labkit.ranks import places
+
+_LAB = "11_checkpoints"
+_WRAPPERS = re.compile(r"(^|(?<=\.))(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_SAMPLED = 8  # tensors
+
+
+class CheckpointMismatch(Check):
+    kind = "checkpoint-mismatch"
+    explains = ("replica-drift", "uninitialised-state")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blank: weakref.WeakKeyDictionary[torch.optim.Optimizer, places.Frame | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._left: dict[str, places.Frame | None] = {}  # optimizer state that a load passed over
+
+    def blank_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._blank[optimizer] = places.caller()
+
+    def checkpoint_read(self, saved: set[str], requested: set[str]) -> None:
+        prefixes = tuple(
+            {key.partition("param_groups")[0] + "state." for key in requested if "param_groups" in key}
+        )
+        self._left |= dict.fromkeys(sorted(key for key in saved if key.startswith(prefixes)), places.caller())
+        self._left = {key: frame for key, frame in self._left.items() if key not in requested}
+        for optimizer in list(self._blank) if any("state." in key for key in requested) else ():
+            del self._blank[optimizer]  # the load writes into the optimizer's own tensors
+
+    def optimizer_loaded(self, optimizer: torch.optim.Optimizer) -> None:
+        self._blank.pop(optimizer, None)
+        live = live_parameters()
+        moments = (
+            (live[id(param)][1][0], param, next((t for t in tensors_in(state) if t.ndim), None))
+            for param, state in optimizer.state.items()
+            if id(param) in live
+        )
+        self._compare_shards("optimizer state", moments)
+
+    def model_loaded(self, module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
+        plain = {_WRAPPERS.sub("", key): key for key in unexpected}
+        if lost := [key for key in missing if _WRAPPERS.sub("", key) in plain]:
+            self.report(
+                f"load_state_dict restored nothing for {{names}}: the checkpoint says {plain[_WRAPPERS.sub('', lost[0])]!r} "
+                f"where the model says {lost[0]!r}, and strict=False hides that.",
+                "Save and load at the same level of wrapping, or through get_model_state_dict and set_model_state_dict.",
+                _LAB,
+                [_WRAPPERS.sub("", key) for key in lost],
+            )
+        elif module is units.top_of(module):
+            own = set(map(id, module.parameters()))
+            self._compare_shards(
+                "weights", ((names[0], t, t) for key, (t, names) in live_parameters().items() if key in own)
+            )
+
+    def _compare_shards(
+        self, what: str, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor | None]]
+    ) -> None:
+        prints = {}
+        for name, param, tensor in tensors:
+            slot = units.slot_of(param)
+            cut = (
+                not any(each.is_replicate() for each in param.placements)
+                if isinstance(param, DTensor)
+                else bool(slot and len(slot.unit.replicas) == 1)
+            )
+            if cut and tensor is not None and not tensor.is_meta and len(prints) < _SAMPLED:
+                values = Print.of(engines.local_of(tensor))
+                if len(set(values.samples)) > 2:  # a constant has equal shards by nature
+                    prints[name] = values
+        if prints:
+            self.compare((what,), prints)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer in self._blank:
+            frame, live = self._blank.pop(optimizer), live_parameters()
+            moved = [
+                p
+                for p, state in optimizer.state.items()
+                if any(engines.local_of(t).any() for t in tensors_in(state))
+            ]
+            if moved:
+                self.report(
+                    "Taking the optimizer's state dict before its first step ran a dummy step to create the state. "
+                    f"Training now starts from that state, with the step count at 1, for {len(moved)} parameters.",
+                    "If nothing is loaded into that state dict, call optimizer.state.clear() after taking it.",
+                    _LAB,
+                    [name for param in moved for name in live.get(id(param), (None, ()))[1]],
+                    frame=frame,
+                )
+        if self._left:
+            self.report(
+                f"The checkpoint has {len(self._left)} entries of optimizer state that were not loaded ({listed(self._left)}). "
+                "dcp.load fills only the keys that it is given, and a new optimizer's state_dict() has none for its state.",
+                "Build what you load into with get_state_dict, and apply it with set_state_dict.",
+                _LAB,
+                frame=next(iter(self._left.values())),
+            )
+            self._left.clear()
+
+    @classmethod
+    def judge(cls, evidence: Evidence) -> Iterator[Sighting]:
+        for (what, _), facts in evidence.facts.items():
+            first, *others = facts.values()
+            shared: list[Any] = [name for name in first.value if all(name in other.value for other in others)]
+            if (
+                others
+                and shared
+                and all(other.value[name] == first.value[name] for other in others for name in shared)
+            ):
+                yield Sighting(
+                    cls.kind,
+                    f"After this load every rank has the same shard of the {what} of {{names}}. One rank's shards were "
+                    "saved, and the others' are lost.",
+                    "Save with torch.distributed.checkpoint, or gather a full state dict before saving on one rank.",
+                    _LAB,
+                    shared,
+                    first.frame,
+                    ranks=list(facts),
+                    when=first.when,
+                )

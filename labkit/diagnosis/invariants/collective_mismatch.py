@@ -1,0 +1,175 @@
+"""The ranks issue the same collectives, for the same parameters and step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from labkit import style
+from labkit.diagnosis.check import Check, unit_label
+from labkit.diagnosis.findings import Evidence, Fact, Sighting, listed
+from labkit.engines.taps import units
+from labkit.engines.taps.hub import hub
+from labkit.ranks import RankFailure, places, recorder
+from labkit.ranks.exchange import post
+from labkit.ranks.states import Collective, Transfer
+
+_LAB = "07_hangs"
+_SAME_CALLS = (
+    "Issue every collective on every rank of its group, in the same order and with equal sizes and dtypes."
+)
+_SAME_UNITS = (
+    "Run every sharded unit on every rank, in the same order. Where a rank has no input for one, give it a dummy and add "
+    "its output times zero; or do not make that module a unit of its own."
+)
+_SAME_GRADIENTS = (
+    "Give the same parameters a gradient on every rank (add the unused ones to the loss, times zero), or call "
+    "set_reduce_scatter_unused_params(True) where torch has it."
+)
+_SAME_STEPS = "Give every rank the same number of batches, or run a DDP loop inside `with model.join():`."
+_EVALUATE = {
+    "ddp": "For a forward on one rank only, call model.module under torch.no_grad(). Or evaluate on every rank.",
+    "fsdp": "A sharded model needs every rank for every forward and state_dict. Run it on all, and report on one.",
+}
+
+
+class CollectiveMismatch(Check):
+    kind = "collective-mismatch"
+    explains = ("replica-drift", "unreduced-parameter")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._follower = recorder.Follower(self._record)
+        self._backwards, self._ran = 0, False
+
+    def _record(self, record: Collective | Transfer) -> None:
+        if isinstance(record, Collective):
+            self.compare(("record", record.key), record, record.frame)
+
+    def _now(self, doing: str, unit: units.LiveUnit | None = None) -> None:
+        name = (unit.engine, unit_label(unit), unit.label) if unit else ("", "", "")
+        post(Fact(self.kind, ("now",), (doing, self._backwards, *name)))
+
+    def enter(self, unit: units.LiveUnit, inputs: Any) -> None:
+        self._now("forward" if hub.grad_enabled else "evaluation", unit)
+        self._follower.tick()
+
+    def leave(self, unit: units.LiveUnit, output: Any, hooked: list[torch.Tensor]) -> None:
+        self._ran |= hub.grad_enabled
+        self._now("")
+
+    def backward(self, roots: Sequence[torch.Tensor], depth: int) -> None:
+        if not depth:
+            self._now("backward")
+
+    def backward_done(self, depth: int) -> None:
+        if not depth:
+            self._backwards, self._ran = self._backwards + self._ran, False
+            self._now("")
+
+    def gathered(self, unit: units.LiveUnit) -> None:
+        self.compare(("purpose", unit.peers), (f"gathers {unit_label(unit)}", (unit.label,), None))
+
+    def reduce(self, unit: units.LiveUnit, slots: list[Any]) -> None:
+        names = tuple(slot.name for slot in slots)
+        self.compare(
+            ("purpose", unit.peers), (f"reduces the gradients of {listed(names)}", names, unit.label)
+        )
+
+    def finished(self) -> None:
+        self._follower.drain()
+
+    @classmethod
+    def judge(cls, evidence: Evidence) -> Iterator[Sighting]:
+        found = [*cls._purposes(evidence), *cls._hang(evidence), *cls._records(evidence)]
+        yield from found[:1]  # after the first, the ranks are out of step and nothing pairs up
+
+    @classmethod
+    def _purposes(cls, evidence: Evidence) -> Iterator[Sighting]:
+        for key, facts in evidence.facts.items():
+            if key[0] == "purpose" and len({fact.value for fact in facts.values()}) > 1:
+                values = [fact.value for fact in facts.values()]
+                one_unit = len({value[2] for value in values}) == 1 and values[0][2] is not None
+                common = set.intersection(*(set(value[1]) for value in values))
+                names = [name for value in values for name in value[1] if name not in common]
+                said = _by_rank({rank: fact.value[0] for rank, fact in facts.items()})
+                message = f"The ranks pair up collectives that are for different things, and their data is mixed: {said}."
+                fact = next(iter(facts.values()))
+                fix, lab = (_SAME_GRADIENTS, "10_tied_frozen_unused") if one_unit else (_SAME_UNITS, _LAB)
+                yield Sighting(
+                    cls.kind, message, fix, lab, names, fact.frame, ranks=list(facts), when=fact.when
+                )
+
+    @classmethod
+    def _records(cls, evidence: Evidence) -> Iterator[Sighting]:
+        for key, facts in evidence.facts.items():
+            if key[0] == "record" and len({fact.value.signature for fact in facts.values()}) > 1:
+                said = _by_rank({rank: f"issued {fact.value}" for rank, fact in facts.items()})
+                record = next(iter(facts.values())).value
+                message = (
+                    f"The ranks disagree about collective {record.number}, so its result is garbage: {said}."
+                )
+                yield Sighting(
+                    cls.kind,
+                    message,
+                    _SAME_CALLS,
+                    _LAB,
+                    (),
+                    record.frame,
+                    ranks=list(facts),
+                    when=record.time,
+                )
+
+    @classmethod
+    def _hang(cls, evidence: Evidence) -> Iterator[Sighting]:
+        failure = evidence.failure
+        if failure is None or failure.kind not in ("deadlock", "mismatch"):
+            return
+        last = evidence.facts.get(("now",), {})
+        now = {
+            state.rank: last[state.rank].value if state.rank in last else ("", 0, "", "", "")
+            for state in failure.states
+        }
+        suspect, fix = _suspect(failure, now)
+        said = _by_rank({state.rank: _doing(*now[state.rank][:4], state.place) for state in failure.states})
+        message = f"{failure.message[0].upper()}{failure.message[1:]}. At that point {said}."
+        names = list(dict.fromkeys(label for *_, label in now.values() if label))
+        frame = places.users_frame(failure.states[suspect].stack)
+        yield Sighting(cls.kind, message, fix, _LAB, names, frame, ranks=list(now))
+
+
+def _suspect(failure: RankFailure, now: dict[int, Any]) -> tuple[int, str]:
+    """The rank whose line says most, and the fix for how the ranks parted."""
+    inside = [rank for rank, (doing, *_) in now.items() if doing]
+    stuck = [state.rank for state in failure.states if state.status != "returned"]
+    if not inside:
+        in_fsdp = (
+            r
+            for r in stuck
+            if any("torch/distributed/fsdp" in frame.file for frame in failure.states[r].stack)
+        )
+        rank = next(in_fsdp, None)
+        return (stuck[0], _SAME_CALLS) if rank is None else (rank, _EVALUATE["fsdp"])
+    rank = next((rank for rank in inside if now[rank][0] != "backward"), inside[0])
+    doing, _, engine, *_ = now[rank]
+    if doing == "evaluation" and len(inside) < len(now):
+        return rank, _EVALUATE["ddp" if engine == "ddp" else "fsdp"]
+    if len(inside) == len(now):
+        return rank, _SAME_UNITS if engine.startswith("fsdp") else _SAME_GRADIENTS
+    return rank, f"{_SAME_STEPS} {_SAME_UNITS}" if engine.startswith("fsdp") else _SAME_STEPS
+
+
+def _doing(doing: str, backwards: int, engine: str, unit: str, place: str) -> str:
+    inside = {"": "", "backward": " in backward"}.get(doing, f" in a forward of {unit}")
+    inside += " without gradients" * (doing == "evaluation")
+    done = f"had finished {style.count(backwards, 'backward pass', 'backward passes')}"
+    return done + (f" and was{inside}" if inside else "") + (f" ({place})" if place else "")
+
+
+def _by_rank(texts: dict[int, str]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, text in texts.items():
+        ranks.setdefault(text, []).append(rank)
+    return "; ".join(f"{style.ranks_label(same)} {text}" for text, same in ranks.items())

@@ -1,0 +1,98 @@
+"""A mean over the batch is over the whole batch. Often knowingly broken, so it is a note."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from labkit.diagnosis.check import Check, module_calling
+from labkit.diagnosis.findings import Evidence, Sighting
+from labkit.engines.taps import graph, units
+from labkit.engines.taps.communication import Communication
+from labkit.engines.taps.operations import Operation
+from labkit.ranks import places
+
+_LAB = "09_losses_across_ranks"
+
+
+class LocalStatistics(Check):
+    kind = "local-statistics"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._peers: tuple[int, ...] = ()
+        self._means: dict[int, tuple[float, places.Frame | None]] = {}  # what each divided by
+        self._counted = False  # the ranks have exchanged a number since the last backward
+
+    def leave(self, unit: units.LiveUnit, output: Any, hooked: list[torch.Tensor]) -> None:
+        self._peers = unit.peers or self._peers
+
+    def communication(self, call: Communication) -> None:
+        self._counted |= bool(self._means) and all(not tensor.is_floating_point() for tensor in call.inputs)
+
+    def operation(self, operation: Operation) -> None:
+        result = operation.result
+        if not units.units or not isinstance(result, torch.Tensor) or not operation.grad_enabled:
+            return
+        if operation.name == "batch_norm":
+            self._batch_norm(operation)
+        elif (
+            not result.ndim
+            and (number := graph.number_of(result)) is not None
+            and (count := _divisor(operation)) is not None
+        ):
+            self._means[number] = count, places.caller(operation.caller)
+
+    def _batch_norm(self, operation: Operation) -> None:
+        module = module_calling(operation)
+        ranks = max((len(unit.peers) for unit in units.units if unit.active), default=1)
+        if operation.kwargs.get("training") and ranks > 1:
+            rows = len(operation.tensors[0])
+            self.report(
+                f"{{names}}: batch norm takes its statistics from this rank's {rows} rows, not from all {ranks} ranks' batch.",
+                "If the statistics should be the whole batch's, use nn.SyncBatchNorm.convert_sync_batchnorm before wrapping.",
+                _LAB,
+                ["batch_norm" if module is None else units.name_of(module)],
+                frame=places.caller(operation.caller),
+            )
+
+    def backward(self, roots: Sequence[torch.Tensor], depth: int) -> None:
+        if self._means and not depth and not self._counted and len(self._peers) > 1:
+            for number in sorted(graph.numbers_behind(roots) & self._means.keys()):
+                count, frame = self._means[number]
+                self.compare((self._peers, frame), count, frame)
+        if not depth:
+            self._means, self._counted = {}, False
+
+    @classmethod
+    def judge(cls, evidence: Evidence) -> Iterator[Sighting]:
+        for facts in evidence.facts.values():
+            if len({fact.value for fact in facts.values()}) > 1:
+                counts = ", ".join(f"{fact.value:g} on rank {rank}" for rank, fact in list(facts.items())[:4])
+                first = next(iter(facts.values()))
+                yield Sighting(
+                    cls.kind,
+                    f"Each rank divides its loss by its own count ({counts}). Averaging the gradients then gives a mean "
+                    "of means, in which the items of the smaller count weigh more.",
+                    "Sum the losses, divide by the all-reduced count, and multiply by the number of ranks.",
+                    _LAB,
+                    frame=first.frame,
+                    ranks=list(facts),
+                    when=first.when,
+                )
+
+
+def _divisor(operation: Operation) -> float | None:
+    """What an operation that gives a scalar has divided by, if it is a mean of some kind."""
+    name, args, kwargs = operation.name, operation.args, operation.kwargs
+    if name in ("div", "__truediv__") and len(args) > 1:
+        is_count = isinstance(args[1], int | float) or (args[1].numel() == 1 and not args[1].requires_grad)
+        return float(args[1]) if is_count else None
+    if kwargs.get("reduction", "mean") != "mean":
+        return None
+    if name in ("cross_entropy", "nll_loss") and len(args) > 1 and not args[1].is_floating_point():
+        return float((args[1] != kwargs.get("ignore_index", -100)).sum())
+    is_mean = name == "mean" or name.endswith("_loss") or "cross_entropy" in name
+    return operation.tensors[0].numel() if is_mean else None

@@ -1,0 +1,260 @@
+"""What is replicated, or declared so, is equal across ranks: weights, gradients when they are used, and inputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from labkit import engines
+from labkit.diagnosis.check import Check, Print, held_by, live_parameters, memory_of
+from labkit.diagnosis.findings import Evidence, Fact, Sighting
+from labkit.engines.taps import units
+from labkit.engines.taps.communication import Communication, Replica, replica_peers
+from labkit.engines.taps.hub import hub
+from labkit.engines.taps.operations import Use
+from labkit.ranks import places
+
+_AT_THE_END = "when the program ends"
+_AVERAGE = "Average these gradients over the ranks before the optimizer step (all_reduce, then divide)"
+_REASONS = {  # why, the fix, the lab
+    "bypass": (
+        "The forward did not go through the DDP wrapper, so backward reduced nothing.",
+        "Call the wrapper, not its .module, for every forward that leads to a loss.",
+        "06_sharded_convolution",
+    ),
+    "no_sync": (
+        "The last backward before the step ran without gradient sync.",
+        "Leave no_sync for the last forward and backward before each optimizer step.",
+        "08_optimizers",
+    ),
+    "ignored": (
+        "No wrapper manages them, and what is not managed is not synchronised.",
+        f"{_AVERAGE}, or let the wrapper have the parameters.",
+        "02_parameter_list",
+    ),
+    "later": (
+        "They were not all reduced, or were changed afterwards in a way that depends on the rank.",
+        "Give each backward its own forward through the wrapper, and change gradients alike on every rank.",
+        "08_optimizers",
+    ),
+    "parallel": (
+        "They are replicated, and the ranks computed them from different data.",
+        "Give all ranks of a tensor-parallel group the same batch, or reduce these gradients over the group.",
+        "12_tensor_parallel",
+    ),
+    "weight": (
+        "They started out different, or were loaded or updated differently.",
+        "Seed or broadcast before wrapping, load on every rank, and keep learning rates equal across ranks.",
+        "02_parameter_list",
+    ),
+    "input": (
+        "DTensor takes the label on trust, so pieces computed from different values are combined.",
+        "Give all ranks of the group the same tensor (the same batch and seed), or label it Shard or Partial.",
+        "12_tensor_parallel",
+    ),
+    "to_local": (
+        "The ranks use it in different ways, so each has only its own term of the sum, and the others are dropped.",
+        "Pass grad_placements=[Partial()] to to_local or full_tensor.",
+        "06_sharded_convolution",
+    ),
+    "output": (
+        "The ranks compute different losses from a replicated output.",
+        "Give all ranks of the group the same targets and the same random state after this module.",
+        "12_tensor_parallel",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Copy:
+    values: Print | None
+    reason: str
+    frame: places.Frame | None = None
+    moment: str = ""
+
+
+class ReplicaDrift(Check):
+    kind = "replica-drift"
+    explains = ("collective-mismatch",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unsynced: dict[units.LiveUnit, tuple[str, places.Frame | None]] = {}
+        self._joins = 0
+        self._steps: Counter[int] = Counter()
+        self._stepped = False
+
+    def enter(self, unit: units.LiveUnit, inputs: Any) -> None:
+        if hub.grad_enabled:
+            self._unsynced.pop(unit, None)
+            if not unit.syncs:
+                self._unsynced[unit] = "no_sync", places.caller()
+
+    def outside_use(self, use: Use) -> None:
+        unit = use.slot.unit
+        if unit.engine == "ddp" and use.operation.grad_enabled and unit not in self._unsynced:
+            self._unsynced[unit] = "bypass", _outside(unit, use)
+
+    def joined(self) -> None:
+        self._joins += 1  # the ranks have made different numbers of steps, so counting starts again
+
+    def communication(self, call: Communication) -> None:
+        if call.op in ("all_to_all", "send", "recv"):
+            self.compare(("own parameters",), None)
+        elif self._stepped and call.op == "all_reduce":
+            memory = set(map(memory_of, call.inputs))
+            if any(memory_of(tensor) in memory for tensor, _ in live_parameters().values()):
+                self.compare(("averages weights",), None)
+
+    def declared(self, replica: Replica) -> None:
+        if len(replica.peers) < 2 or replica.local.is_meta:
+            return
+        stack = places.frames(replica.origin)
+        frame = places.users_frame(stack)
+        by_style = any(each.file.startswith("torch/distributed/tensor/parallel/") for each in stack)
+        reason = "input" if replica.what == "input" else "output" if by_style else "to_local"
+        name = (
+            live_parameters().get(id(replica.source), (None, [""]))[1][0]
+            if replica.source is not None
+            else ""
+        )
+        copy = _Copy(Print.of(replica.local), reason)
+        self.compare(("copies", replica.what, replica.peers, frame and frame.place), {name: copy}, frame)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not type(optimizer).__name__.startswith("PostLocalSGD"):
+            self._steps[id(optimizer)] += 1
+            self._post(held_by(optimizer), f"at step {self._steps[id(optimizer)]}")
+
+    def finished(self) -> None:
+        """A program without an optimizer has computed its gradients in order to look at them."""
+        if not self._stepped and all(reason == "bypass" for reason, _ in self._unsynced.values()):
+            self._post(
+                [tensor for tensor, _ in live_parameters().values() if tensor.grad is not None], _AT_THE_END
+            )
+
+    def _post(self, params: list[torch.Tensor], moment: str) -> None:
+        live, everyone = live_parameters(), max(units.models().values(), key=len, default=())
+        if not any(id(param) in live or isinstance(param, DTensor) for param in params):
+            return
+        self._stepped = True
+        copies: dict[tuple[str, tuple[int, ...]], dict[str, _Copy]] = {}
+        for number, param in enumerate(params):
+            peers, reason, frame = self._replicas(param, everyone)
+            if (
+                len(peers) < 2
+                or not param.requires_grad
+                or not param.numel()
+                or (moment == _AT_THE_END and reason == "later")
+            ):
+                continue
+            name = (
+                live[id(param)][1][0]
+                if id(param) in live
+                else f"the optimizer's parameter {number} {tuple(param.shape)}"
+            )
+            grad = param.grad
+            if not (isinstance(grad, DTensor) and any(each.is_partial() for each in grad.placements)):
+                values = None if grad is None else Print.of(engines.local_of(grad))
+                copies.setdefault(("gradients", peers), {})[name] = _Copy(values, reason, frame, moment)
+            if not self._joins:
+                why = "ignored" if reason == "ignored" else "weight"
+                copies.setdefault(("weights", peers), {})[name] = _Copy(
+                    Print.of(engines.local_of(param)), why, None, moment
+                )
+        for (what, peers), by_name in copies.items():
+            self.compare(("copies", what, peers, (self._joins, *by_name)), by_name)
+
+    def _replicas(
+        self, param: torch.Tensor, everyone: tuple[int, ...]
+    ) -> tuple[tuple[int, ...], str, places.Frame | None]:
+        """The ranks that should have the same, and the likely reason if they do not."""
+        slot = units.slot_of(param)
+        if slot and slot.unit in units.units:
+            peers = (
+                replica_peers(param.device_mesh, param.placements)
+                if isinstance(param, DTensor)
+                else slot.unit.replicas
+            )
+            return peers, *self._unsynced.get(slot.unit, ("later", None))
+        if isinstance(param, DTensor):
+            return replica_peers(param.device_mesh, param.placements), "parallel", None
+        return everyone, "ignored" if units.units else "parallel", None
+
+    @classmethod
+    def judge(cls, evidence: Evidence) -> Iterator[Sighting]:
+        habits = {key[0] for key in evidence.facts}
+        for key, facts in evidence.facts.items():
+            if (
+                key[0] != "copies"
+                or len(facts) < 2
+                or ("averages weights" in habits and key[1] in ("gradients", "weights"))
+            ):
+                continue
+            (first_rank, first), *others = facts.items()
+            for name, mine in first.value.items():
+                if (
+                    mine.reason == "ignored" and "own parameters" in habits
+                ):  # experts, or stages of a pipeline
+                    continue
+                for rank, other in others:
+                    if name in other.value and _differ(mine.values, other.value[name].values):
+                        yield cls._describe(key, facts, name, (first_rank, rank))
+                        break
+
+    @classmethod
+    def _describe(
+        cls, key: tuple[Any, ...], facts: dict[int, Fact], name: str, pair: tuple[int, int]
+    ) -> Sighting:
+        copies = [facts[rank].value[name] for rank in pair]
+        copy = next((each for each in copies if each.frame), copies[0])
+        numbers = _numbers(pair, [each.values for each in copies])
+        subject = {
+            "input": "A tensor that is labelled Replicate differs between the ranks",
+            "gradient": f"The gradient that comes back to {name or 'a replicated DTensor'} is labelled Replicate, and differs between the ranks",
+        }.get(key[1], f"The {key[1]} of {{names}} differ between the ranks {copy.moment}")
+        why, fix, lab = _REASONS[copy.reason]
+        fact = facts[pair[0]]
+        names = [name] if name else []
+        return Sighting(
+            cls.kind,
+            f"{subject} ({numbers}). {why}",
+            fix,
+            lab,
+            names,
+            copy.frame or fact.frame,
+            ranks=list(facts),
+            when=fact.when,
+        )
+
+
+def _outside(unit: units.LiveUnit, use: Use) -> places.Frame | None:
+    """The line that called the wrapped module directly, or else that of the use itself."""
+    frame: Any = use.operation.caller
+    found = frame
+    while frame:
+        if frame.f_locals.get("self") is unit.module:
+            found = frame.f_back
+        frame = frame.f_back
+    return places.caller(found)
+
+
+def _differ(one: Print | None, other: Print | None) -> bool:
+    if one is None or other is None:
+        return any(each is not None and each.norm > 0 for each in (one, other))
+    return one.differs(other)
+
+
+def _numbers(ranks: tuple[int, int], prints: list[Any]) -> str:
+    if None in prints:
+        return f"rank {ranks[prints.index(None)]} has none"
+    one, other = prints
+    candidates = [("norm", one.norm, other.norm), ("sum", one.total, other.total)]
+    candidates += [("one element", *pair) for pair in zip(one.samples, other.samples, strict=False)]
+    what, a, b = next((each for each in candidates if f"{each[1]:.4g}" != f"{each[2]:.4g}"), candidates[0])
+    return f"{what} {a:.4g} on rank {ranks[0]}, {b:.4g} on rank {ranks[1]}"

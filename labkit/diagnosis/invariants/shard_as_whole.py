@@ -1,0 +1,133 @@
+"""A whole-tensor quantity (norm, shape) is not taken from a shard.
+
+Looking at a shard is fine. It counts when gradients are scaled by what was seen with no collective in between, or
+when a flattened shape decides the optimizer's groups or makes the run fail.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from types import FrameType
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from labkit.diagnosis.check import Check, live_parameters, memory_of
+from labkit.diagnosis.findings import Evidence, Sighting
+from labkit.engines.taps import units
+from labkit.engines.taps.communication import Communication
+from labkit.engines.taps.operations import Operation, tensors_in
+from labkit.ranks import places
+
+_MEASURES = (
+    "norm",
+    "linalg_vector_norm",
+    "linalg_norm",
+    "_foreach_norm",
+    "pow",
+    "__pow__",
+    "square",
+    "cat",
+    "abs",
+    "dot",
+)
+_SCALES = ("mul_", "div_", "_foreach_mul_", "_foreach_div_", "__imul__", "__itruediv__")
+_CLIP = (
+    "Under FSDP1, call the wrapper's own clip_grad_norm_. Under FSDP2 or tensor parallelism, pass the DTensor "
+    "parameters themselves to torch.nn.utils.clip_grad_norm_."
+)
+_LAB = "08_optimizers"
+
+
+class ShardAsWhole(Check):
+    kind = "shard-as-whole"
+    explains = ("replica-drift",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shards: dict[int, list[str]] = {}  # the names of sharded gradients, by their memory
+        self._measured: Sighting | None = None
+        self._shapes: dict[units.Slot, Sighting] = {}
+        self._factor: float | None = None
+
+    def backward_done(self, depth: int) -> None:
+        self._shards, self._measured, self._factor = {}, None, None
+        for tensor, names in live_parameters().values():
+            if (grad := tensor.grad) is not None and _is_shard(tensor, grad) and (memory := memory_of(grad)):
+                self._shards.setdefault(memory, []).extend(names)
+
+    def communication(self, call: Communication) -> None:
+        self._measured = None
+
+    def operation(self, operation: Operation) -> None:
+        if not self._shards or operation.name not in (*_MEASURES, *_SCALES) or not operation.args:
+            return
+        targets = list(tensors_in(operation.args[0]))
+        plain = [tensor for tensor in targets if not isinstance(tensor, DTensor)]
+        if operation.name in _MEASURES and any(memory_of(tensor) in self._shards for tensor in plain):
+            self._measured = self._measured or self.sighting(
+                "The gradients of {names} are scaled by a factor that each rank took from its own shards alone",
+                _CLIP,
+                _LAB,
+                list(dict.fromkeys(name for names in self._shards.values() for name in names)),
+                frame=places.caller(operation.caller),
+            )
+        elif (
+            operation.name in _SCALES
+            and self._measured
+            and any(memory_of(each) in self._shards for each in targets)
+        ):
+            factor = operation.args[1] if len(operation.args) > 1 else None
+            if isinstance(factor, torch.Tensor) and not isinstance(factor, DTensor) and factor.numel() == 1:
+                self.say(
+                    replace(self._measured, message=f"{self._measured.message}, here {factor.item():.4g}.")
+                )
+            elif isinstance(factor, float):
+                self._factor = factor
+
+    def shape_read(self, slot: units.Slot, caller: FrameType) -> None:
+        if slot not in self._shapes or not slot.unit.has_run:
+            self._shapes[slot] = self.sighting(
+                f"The shape of {{names}} is read while FSDP1 has flattened it to one dimension; it is really {slot.shape}.",
+                "Read shapes, choose parameter groups and initialise before wrapping, or under FSDP.summon_full_params.",
+                _LAB,
+                [slot.name],
+                frame=places.caller(caller),
+                counts="failure",
+            )
+            self.say(self._shapes[slot])
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._measured:
+            self.compare(("factor",), (self._factor, self._measured))
+        groups = optimizer.param_groups
+        filled = [group for group in groups if group["params"]]
+        if len(filled) < len(
+            groups
+        ):  # as when matrices are to get weight decay, and none looks like a matrix
+            for slot in map(units.slot_of, (param for group in filled for param in group["params"])):
+                if slot and (sighting := self._shapes.get(slot)):
+                    result = " One of the optimizer's groups came out empty."
+                    self.say(replace(sighting, counts="always", message=sighting.message + result))
+
+    @classmethod
+    def judge(cls, evidence: Evidence) -> Iterator[Sighting]:
+        for facts in evidence.facts.values():
+            factors = {rank: fact.value[0] or 1.0 for rank, fact in facts.items()}
+            if len(set(factors.values())) > 1:
+                sighting = next(iter(facts.values())).value[1]
+                numbers = ", ".join(
+                    f"{factor:.4g} on rank {rank}" for rank, factor in list(factors.items())[:4]
+                )
+                yield replace(sighting, message=f"{sighting.message} ({numbers}).", ranks=list(facts))
+
+
+def _is_shard(param: torch.Tensor, grad: torch.Tensor) -> bool:
+    if isinstance(grad, DTensor):
+        return any(
+            not each.is_replicate() and size > 1
+            for each, size in zip(grad.placements, grad.device_mesh.shape, strict=True)
+        )
+    slot = units.slot_of(param)
+    return slot is not None and len(slot.unit.replicas) < len(slot.unit.peers)

@@ -1,0 +1,87 @@
+"""The optimizer holds the live parameters."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from labkit.diagnosis.check import Check, held_by, live_parameters
+from labkit.engines.taps import units
+from labkit.engines.taps.identity import ByTensor
+from labkit.ranks import places
+
+
+class StaleOptimizer(Check):
+    kind = "stale-optimizer"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._homes: ByTensor[tuple[weakref.ref[nn.Module], str, str]] = (
+            ByTensor()
+        )  # module, attribute, successor's maker
+        self._built: weakref.WeakKeyDictionary[torch.optim.Optimizer, places.Frame | None] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def wrapping(self, module: nn.Module, engine: str, options: dict[str, Any]) -> None:
+        self._remember(module, "wrapping")
+
+    def emptying(self, module: nn.Module) -> None:
+        self._remember(module, "to_empty")
+
+    def registered(self, module: nn.Module, name: str, value: Any) -> None:
+        if self._built and isinstance(value, nn.Parameter):
+            self._remember(module, "an assignment or parallelize_module")
+
+    def _remember(self, root: nn.Module, by: str) -> None:
+        held = self._held()
+        for module, name, param in units.parameters_of(root) if held else ():
+            if id(param) in held:
+                self._homes[param] = weakref.ref(module), name, by
+
+    def _held(self) -> set[int]:
+        return {id(param) for optimizer in self._built for param in held_by(optimizer)}
+
+    def parameters_added(self, optimizer: torch.optim.Optimizer) -> None:
+        self._built.setdefault(optimizer, places.caller())
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        live, params = live_parameters(), held_by(optimizer)
+        dead = [
+            param for param in params if id(param) not in live and param.requires_grad and param.grad is None
+        ]
+        if not dead or not live:
+            return
+        held = self._held() | set(map(id, params))
+        orphans = {
+            name
+            for key, (tensor, names) in live.items()
+            if key not in held and tensor.requires_grad
+            for name in names
+        }
+        stale = {name: by for name, by in filter(None, map(self._home, dead)) if name in orphans}
+        if stale:
+            self.report(
+                f"The optimizer holds tensors that {next(iter(stale.values()))} has since replaced: {len(stale)} of its "
+                f"{len(params)} get no gradient, so step() leaves {{names}} unchanged.",
+                "Build the optimizer last: after wrapping, to_empty and any loading with assign=True, and before the "
+                "first forward.",
+                "08_optimizers",
+                list(stale),
+                frame=self._built.get(optimizer),
+            )
+
+    def _home(self, param: torch.Tensor) -> tuple[str, str] | None:
+        """The name that a dead tensor had in a distributed model, and what took its place."""
+        if slot := units.slot_of(param):
+            return slot.names[0], "FSDP"
+        reference, name, by = self._homes.get(param) or (lambda: None, "", "")
+        module = reference()
+        return (
+            (units.name_of(module, name), by)
+            if module is not None and units.top_of(module) in units.models()
+            else None
+        )

@@ -1,0 +1,102 @@
+"""Nothing is read after `to_empty` before it is written.
+
+There are too many ways to write a tensor to watch them all. So the new memory, whose content is arbitrary anyway, is
+filled with a pattern (nearly zero as a float), and whatever still has it at the model's first call was never written.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from labkit import engines
+from labkit.diagnosis.check import Check, memory_of
+from labkit.engines.taps import units
+from labkit.engines.taps.identity import ByTensor
+from labkit.engines.taps.operations import Operation, tensors_in
+from labkit.ranks import places
+
+_OVERWRITES = (
+    "copy_",
+    "fill_",
+    "zero_",
+    "normal_",
+    "uniform_",
+    "__setitem__",
+    "data=",
+    "index_copy_",
+    "constant_",
+)
+_FIXES = {
+    "buffer": "Recompute the buffers after to_empty. One with persistent=False is in no checkpoint, so loading leaves it out.",
+    "param": "After to_empty, load or initialise every parameter. reset_parameters() covers only its own module's.",
+}
+
+
+class UninitialisedState(Check):
+    kind = "uninitialised-state"
+    explains = ("replica-drift",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._frame: places.Frame | None = None
+        self._before: list[torch.Tensor] = []
+        self._unwritten: dict[str, engines.Held] = {}
+        self._names: ByTensor[str] = ByTensor()
+
+    def emptied(self, module: nn.Module) -> None:
+        self._frame, kept, self._before = places.caller(), set(map(memory_of, self._before)), []
+        for tensor in (*module.parameters(), *module.buffers()):
+            # `to_empty(recurse=False)` leaves the children's as they were
+            if (local := _bytes(engines.local_of(tensor))) is not None and memory_of(tensor) not in kept:
+                local.fill_(1)
+
+    def emptying(self, module: nn.Module) -> None:
+        self._before = [engines.local_of(tensor) for tensor in (*module.parameters(), *module.buffers())]
+
+    def first_call(self, module: nn.Module) -> None:
+        self._unwritten |= {
+            held.name: held for held in engines.read_model(module) if _has_pattern(held.value.local)
+        }
+        for path, inner in engines.read_modules(module) if self._unwritten else ():
+            for name, tensor in (*inner.named_parameters(path, False), *inner.named_buffers(path, False)):
+                if name in self._unwritten:
+                    self._names[tensor] = name
+
+    def operation(self, operation: Operation) -> None:
+        for tensor in operation.tensors if self._unwritten else ():
+            slot = units.slot_of(tensor)
+            name = self._names.get(tensor) or (slot.name if slot else "")
+            if name not in self._unwritten:
+                continue
+            results = list(tensors_in(operation.result))
+            if operation.name in _OVERWRITES and tensor is operation.tensors[0]:
+                del self._unwritten[name]
+            elif results and not operation.in_place and memory_of(results[0]) == memory_of(tensor):
+                self._names[results[0]] = name  # a view reads nothing yet
+            elif results and not operation.name.endswith("_like") and not operation.name.startswith("new_"):
+                self._report(self._unwritten.pop(name), operation)
+
+    def _report(self, held: engines.Held, operation: Operation) -> None:
+        allocated = f" ({self._frame.place})" if self._frame else ""
+        self.report(
+            f"{{names}}: read by {operation.name.strip('_')}, but never written since to_empty{allocated} gave it "
+            f"memory. Its {held.value.local.numel()} elements on this rank are whatever that memory held.",
+            _FIXES[held.what],
+            "11_checkpoints",
+            [held.name],
+            frame=places.caller(operation.caller),
+        )
+
+
+def _bytes(local: torch.Tensor) -> torch.Tensor | None:
+    """A tensor's memory, unless the pattern could be a real value of its dtype."""
+    usable = (
+        local.element_size() > 1 and local.numel() and local.layout == torch.strided and not local.is_meta
+    )
+    return local.view(-1).view(torch.uint8) if usable and local.is_contiguous() else None
+
+
+def _has_pattern(local: torch.Tensor) -> bool:
+    memory = _bytes(local)
+    return memory is not None and bool(memory[-1] == 1) and bool((memory == 1).all())
