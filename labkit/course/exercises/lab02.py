@@ -34,7 +34,7 @@ class _Chain(nn.Module):
 def limit_norms(model: FSDP) -> None:
     with FSDP.summon_full_params(model, writeback=True), torch.no_grad():
         for matrix in model.module.get_submodule("params").parameters():
-            matrix /= matrix.norm().clamp(min=1.0)
+            matrix.div_(matrix.norm().clamp(min=1.0))
 
 
 def _rows(count: int, step: int) -> torch.Tensor:
