@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -52,8 +53,17 @@ def pattern(paths: Sequence[str]) -> str:
         return unit_name(paths[0])
     columns = zip(*(re.split(r"(\d+)", path) for path in paths), strict=True)
     return "".join(
-        column[0] if len(set(column)) == 1 else f"{{{style.spans(map(int, column))}}}" for column in columns
+        column[0] if len(set(column)) == 1 else f"{{{_numbers(map(int, column))}}}" for column in columns
     )
+
+
+def _numbers(numbers: Iterable[int]) -> str:
+    """`0-11`, or `0, 2, …, 18` for every other layer."""
+    ordered = sorted(set(numbers))
+    steps = {later - earlier for earlier, later in itertools.pairwise(ordered)}
+    if len(ordered) > 4 and len(steps) == 1 and steps != {1}:
+        return f"{ordered[0]}, {ordered[1]}, …, {ordered[-1]}"
+    return style.spans(ordered)
 
 
 def mesh(piece: Piece) -> str:
