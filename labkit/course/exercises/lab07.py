@@ -1,0 +1,150 @@
+"""Lab 07: keeping the ranks' collectives in step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import labkit
+from labkit.course.exercises.exercise import Exercise, require
+from labkit.ranks import LaunchOptions
+
+_CORRUPT = {1: -1, 3: 0}  # step: row. The last rank gets one, then the first.
+
+
+def _model() -> nn.Sequential:
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 1)).to(labkit.device())
+
+
+def _rows(count: int, seed: int) -> torch.Tensor:
+    return torch.randn(count, 8, generator=torch.Generator().manual_seed(seed)).to(labkit.device())
+
+
+def guarded_step(model: nn.Module, optimizer: torch.optim.Optimizer, x: torch.Tensor) -> None:
+    optimizer.zero_grad()
+    loss = model(x).square().mean()
+    finite = loss.isfinite().int()
+    dist.all_reduce(finite, op=dist.ReduceOp.MIN)
+    if not finite:
+        return
+    loss.backward()
+    optimizer.step()
+
+
+def _train_guarded(answer: Any, wrapped: bool) -> Iterator[dict[str, torch.Tensor]]:
+    """Weights only: what a skipped step leaves in the gradients is the answer's own business."""
+    net = _model()
+    model = DDP(net) if wrapped else net
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for step in range(5):
+        batch = _rows(60, step)
+        if step in _CORRUPT:
+            batch[_CORRUPT[step], 0] = torch.nan
+        answer(model, optimizer, labkit.split(batch))
+        yield {name: weight.detach().clone() for name, weight in net.named_parameters()}
+
+
+def _judge_guard(answer: Any, options: LaunchOptions) -> str:
+    diff = labkit.compare(
+        partial(_train_guarded, answer, True),
+        reference=partial(_train_guarded, guarded_step, False),
+        **options,
+    )
+    if first := diff.first:
+        require(first.verdict != "nonfinite", "The NaN has reached the weights.", diff)
+        require(
+            first.step not in _CORRUPT,
+            f"Step {first.step} has a corrupt row, and the weights moved. No rank may step the optimizer "
+            "then: with momentum, even a gradient of zero moves them.",
+            diff,
+        )
+    require(diff.ok, "It runs, but it does not equal one process.", diff)
+    return "All ranks skip the corrupt steps together, and the weights equal one process after each of five."
+
+
+def validation_loss(model: nn.Module, batches: list[torch.Tensor]) -> torch.Tensor:
+    most = torch.tensor(len(batches), device=labkit.device())
+    dist.all_reduce(most, op=dist.ReduceOp.MAX)
+    totals = torch.zeros(2, device=labkit.device())  # the sum of squares, and the number of rows
+    with torch.no_grad():
+        for x in batches:
+            totals[0] += model(x).square().sum()
+            totals[1] += len(x)
+        for _ in range(int(most) - len(batches)):
+            model(torch.zeros(1, 8, device=labkit.device()))
+    dist.all_reduce(totals)
+    return totals[0] / totals[1]
+
+
+def _validation_sets(world_size: int) -> dict[str, list[list[torch.Tensor]]]:
+    """Each rank's batches, in two cases."""
+    counts = {
+        "last rank has most": [1 + 2 * rank for rank in range(world_size)],
+        "last rank has none": [2] * (world_size - 1) + [0],
+    }
+    return {
+        case: [[_rows(2 + rank + n, 100 * rank + n) for n in range(count)] for rank, count in enumerate(each)]
+        for case, each in counts.items()
+    }
+
+
+def _validate_sharded(answer: Any) -> dict[str, torch.Tensor]:
+    model = _model()
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=labkit.mesh())
+    sets = _validation_sets(dist.get_world_size())
+    losses = {case: answer(model, batches[dist.get_rank()]) for case, batches in sets.items()}
+    if any(loss is None for loss in losses.values()):
+        raise TypeError("validation_loss has to return the loss on every rank, and it returned None.")
+    return {case: torch.tensor(float(loss)) for case, loss in losses.items()}
+
+
+def _validate_whole(world_size: int) -> dict[str, torch.Tensor]:
+    return {
+        case: _model()(torch.cat([x for mine in batches for x in mine])).square().mean().detach().cpu()
+        for case, batches in _validation_sets(world_size).items()
+    }
+
+
+def _judge_validation(answer: Any, options: LaunchOptions) -> str:
+    whole = partial(_validate_whole, options["world_size"])
+    diff = labkit.compare(partial(_validate_sharded, answer), reference=whole, **options)
+    require("unsynced" not in diff.verdicts, "The ranks return different losses.", diff)
+    require(diff.ok, "Nothing hangs, but this is not the mean with each real row counted once.", diff)
+    return "Every rank returns the loss of one process over all the rows, even a rank that has none."
+
+
+EXERCISES = [
+    Exercise(
+        "skip-together",
+        _judge_guard,
+        (
+            "Which collective does the rank with the NaN leave out? What do the others know of its loss?",
+            "Skipping is a decision, and all ranks have to make the same one before any of them acts on it.",
+            "All-reduce `loss.isfinite().int()` with `ReduceOp.MIN`, outside the `if`, and test the result.",
+        ),
+        guarded_step,
+        "Every rank reaches the vote, and all leave it with the same answer, so either all run backward or none "
+        "does. Under DDP you can also always run backward and test the gradients, which are the same everywhere.",
+    ),
+    Exercise(
+        "uneven-validation",
+        _judge_validation,
+        (
+            "Each call of the model all-gathers its units, so all ranks have to call it equally often.",
+            "An all-reduce with `ReduceOp.MAX` tells every rank how many calls that is.",
+            "Make up the difference with calls on a dummy batch, and leave their outputs out of both totals.",
+        ),
+        validation_loss,
+        "A rank without data still holds shards that the others need, so it keeps calling the model. There is no "
+        "backward here, so the dummy's output can simply be dropped.",
+    ),
+]
