@@ -10,14 +10,16 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python; do \
 	$$python $(NEW_ENOUGH) >/dev/null 2>&1 && echo $$python && exit; done; echo python3)
 
-.PHONY: help setup lab test lint notebooks
+.PHONY: help setup lab test lint notebooks matrix package
 
 help:
 	@echo "make lab        open the course in JupyterLab (installs first, if needed)"
 	@echo "make test       ruff, mypy, pytest, and every notebook through papermill"
 	@echo "make setup      only install, into $(VENV)"
-	@echo "make lint       only ruff and mypy"
+	@echo "make lint       only ruff, mypy and import-linter"
 	@echo "make notebooks  refresh the committed outputs; NOTEBOOKS='03 05' for some"
+	@echo "make matrix     the tests and the course on each supported torch; RELEASES=2.11 for one"
+	@echo "make package    install from a wheel and from git into new environments, and use each"
 
 setup: $(INSTALLED)
 
@@ -30,6 +32,7 @@ lint: setup
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+	$(BIN)/lint-imports --no-cache
 
 test: lint
 	$(BIN)/python -m pytest --junitxml=build/pytest.xml
@@ -37,6 +40,12 @@ test: lint
 
 notebooks: setup
 	$(BIN)/python -m labkit.course.refresh $(NOTEBOOKS)
+
+matrix: setup
+	$(BIN)/python tools/matrix.py $(RELEASES)
+
+package: setup
+	$(BIN)/python tools/package.py torch==$(TORCH)
 
 $(INSTALLED): pyproject.toml Makefile
 	@if ! { $(BIN)/python $(NEW_ENOUGH) && $(BIN)/python -m pip --version; } >/dev/null 2>&1; then \

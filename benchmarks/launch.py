@@ -34,7 +34,7 @@ LIVE = {
     "ipyparallel": "group = contenders.EngineGroup(n)",
 }
 CELL = "t = torch.ones(1); dist.all_reduce(t);"
-ON_LIVE = {name: f"group.run({CELL!r})" for name in LIVE} | {"labkit": f"%%ranks\n{CELL}"}
+ON_LIVE = dict.fromkeys(LIVE, f"group.run({CELL!r})") | {"labkit": f"%%ranks\n{CELL}"}
 TENSOR = {name: f"assert contenders.{name}(big_tensor, n)[0].nbytes == 10**8" for name in START} | {
     "labkit": "assert labkit.launch(big_tensor, world_size=n)[0].nbytes == 10**8"
 }

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from labkit.course.exercises import check, hint, solution
     from labkit.diagnosis import diagnose
     from labkit.diffs import compare
+    from labkit.notebook.explorer import explore
     from labkit.ranks import (
         Group,
         NotReproduced,
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
         reproduce,
         split,
     )
-    from labkit.notebook.explorer import explore
     from labkit.shards import shard_map
     from labkit.timelines import timeline
 
@@ -57,9 +57,20 @@ _HOMES = {
 }
 
 
+_ON_THE_RANKS = ("engines.reader", "shards.collect", "diffs.sides", "timelines.collect", "diagnosis.session")
+
+
+def _furnish_template() -> None:
+    """Have the instruments' code imported once, and not by every rank of every launch."""
+    from labkit.ranks import template
+
+    template.extras[:] = [f"labkit.{module}" for module in _ON_THE_RANKS]
+
+
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'labkit' has no attribute {name!r}; it has {', '.join(__all__)}")
+    _furnish_template()
     value = globals()[name] = getattr(importlib.import_module(f"labkit.{_HOMES.get(name, 'ranks')}"), name)
     return value
 
@@ -72,4 +83,5 @@ def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext labkit` calls."""
     from labkit.notebook.magic import load
 
+    _furnish_template()
     load(shell)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from labkit.diagnosis.report import Report
+from labkit.engines import private_names
 from labkit.ranks import Group, LaunchOptions, RankFailure
 from labkit.ranks.group import check_function
 from labkit.ranks.options import whole_number
@@ -42,7 +43,8 @@ def watch(
         whole_number("steps", steps, 1, 2**63)
     with Group(**options) as group:
         group._lasting, group._group_ready = False, group_ready
-        from labkit.diagnosis import verdict
+        with private_names():
+            from labkit.diagnosis import verdict
 
         try:
             return verdict.report(group.run(_watched, fn, args, steps)._posts, None)

@@ -99,7 +99,7 @@ def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def live_parameters() -> dict[int, tuple[torch.Tensor, list[str]]]:
-    """The tensors that an optimizer of the distributed models should hold, by id, with the names that each stands for."""
+    """What an optimizer of the distributed models should hold, by id, with the names that each stands for."""
     live = {id(tensor): (tensor, slot.names) for unit in units.units for tensor, slot in unit.trained()}
     for model in units.models():
         for module, attribute, param in units.parameters_of(model):

@@ -68,7 +68,10 @@ class Report:
     def _summary(self) -> str:
         if not self.watched and not self.findings:
             before = " before the run failed" if self.failure else ""
-            return f"Nothing was watched: no DDP, FSDP or DTensor was seen{before}, so this says nothing about the program."
+            return (
+                f"Nothing was watched: no DDP, FSDP or DTensor was seen{before}, "
+                "so this says nothing about the program."
+            )
         errors = sum(finding.severity == "error" for finding in self.findings)
         counts = [
             style.count(n, noun)
@@ -90,7 +93,8 @@ class Report:
         parts = [self._summary, *map(_as_text, self.findings)]
         if self.failure:
             parts.append(
-                f"The run failed:\n{textwrap.indent(str(self.failure) if self._unexplained else _brief(self.failure), '  ')}"
+                "The run "
+                f"failed:\n{textwrap.indent(str(self.failure) if self._unexplained else _brief(self.failure), '  ')}"
             )
         return "\n\n".join([*parts, *(textwrap.fill(note, _WIDTH) for note in self.notes)])
 

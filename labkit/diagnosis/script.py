@@ -150,6 +150,7 @@ def command(script: Script, steps: int | None, options: LaunchOptions, json_file
     try:
         whole_number("--steps", 1 if steps is None else steps, 1, 2**63)
         asked = checked(options)
+        template.extras.append("labkit.diagnosis.session")
         template.warm()  # it imports torch while this process does
         machine.gpus(asked.device)
         machine.check_room(asked.world_size, "fork")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dis
 import io
 import itertools
 import sys
@@ -11,7 +10,7 @@ import tokenize
 from dataclasses import dataclass
 from types import CodeType
 
-from labkit.ranks import displays, places
+from labkit.ranks import displays, packing, places
 
 _serial = itertools.count(1)
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
@@ -52,7 +51,8 @@ class Compiler:
         needed: set[str] = set()
         bound: set[str] = set()
         for statement in tree.body:
-            reads = _globals_read(compile(ast.Module([statement], []), filename, "exec", dont_inherit=True))
+            code = compile(ast.Module([statement], []), filename, "exec", dont_inherit=True)
+            reads = set(packing.globals_read(code))
             needed |= reads - bound
             if isinstance(statement, _DEFINITIONS):
                 self._reads[statement.name] = reads
@@ -64,11 +64,6 @@ class Compiler:
         while more := set().union(*(self._reads.get(name, ()) for name in needed)) - needed - bound:
             needed |= more
         return needed
-
-
-def _globals_read(code: CodeType) -> set[str]:
-    names = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
-    return names.union(*(_globals_read(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _ends_in_semicolon(text: str) -> bool:

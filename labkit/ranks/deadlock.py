@@ -81,7 +81,7 @@ def _something_can_finish(ranks: Round) -> bool:
         and recv.peer in (rank, None)
         for rank, seen in ranks.items()
         for send in seen.transfers
-        if send.peer in ranks
+        if send.peer is not None and send.peer in ranks
         for recv in ranks[send.peer].transfers
     )
 

@@ -36,7 +36,8 @@ def display(*values: Any, raw: bool = False, **_: Any) -> None:
 
 
 def _bundle(value: Any) -> dict[str, Any]:
-    if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+    figures = sys.modules.get("matplotlib.figure")
+    if figures and isinstance(value, figures.Figure):
         picture = io.BytesIO()
         value.savefig(picture, format="png", bbox_inches="tight")
         if pyplot := sys.modules.get("matplotlib.pyplot"):

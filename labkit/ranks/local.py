@@ -146,7 +146,8 @@ class LocalSite:
                 if message.kind == "started":
                     self._pids, self._folder = message.body
                 else:
-                    self._exited(*message.body, events)
+                    rank, status = message.body
+                    self._exited(rank, status, events)
         except EOFError:
             self._clear_up()
             with suppress(KeyError):

@@ -17,6 +17,7 @@ from labkit.ranks import packing, places
 from labkit.ranks.packing import Name, Packer
 
 _ABSENT = object()
+_MODULES_OWN = ("__name__", "__annotations__", "__builtins__")
 
 
 class Outbound:
@@ -57,7 +58,7 @@ class Outbound:
             seen |= fresh
             for name in fresh:
                 value = vars(sys.modules[name[0]]).get(name[1], _ABSENT)
-                if value is _ABSENT or _is_shells(name, value):
+                if value is _ABSENT or name[1] in _MODULES_OWN or _is_shells(name, value):
                     continue
                 try:
                     checksum = _checksum(survey.take(value, f"the global {name[1]}"))

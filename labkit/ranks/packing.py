@@ -7,6 +7,8 @@ Here it is bound to the module of the same name on the other side, and `namespac
 
 from __future__ import annotations
 
+import dis
+import functools
 import io
 import marshal
 import pickle
@@ -50,8 +52,9 @@ class Packer(cloudpickle.Pickler):
         if isinstance(value, type) and value in received_classes:
             return _sent_class, (received_classes[value],)  # a copy would overwrite the original's methods
         home = getattr(value, "__module__", None)
-        if travels(home) and vars(sys.modules[str(home)]).get(value.__name__) is value:
-            self.names.add((str(home), value.__name__))  # where plain pickle will look for it
+        name = value.__name__
+        if travels(home) and vars(sys.modules[str(home)]).get(name) is value:
+            self.names.add((str(home), name))  # where plain pickle will look for it
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             return reduced
@@ -66,8 +69,16 @@ class Packer(cloudpickle.Pickler):
         if not travels(home) or vars(sys.modules[home]) is not function.__globals__:
             return reduced
         make, (code, _, *rest), (attributes, slots), *tail = reduced
-        self.names.update((home, name) for name in slots["__globals__"])
+        self.names.update((home, name) for name in globals_read(code))
         return make, (code, _Globals(home), *rest), (attributes, {**slots, "__globals__": {}}), *tail
+
+
+@functools.lru_cache(maxsize=1024)
+def globals_read(code: types.CodeType) -> frozenset[str]:
+    """Also those in a nested class's body, which cloudpickle overlooks."""
+    names = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
+    inner = (globals_read(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return frozenset(names.union(*inner))
 
 
 class _Globals:

@@ -31,6 +31,13 @@ _NAMES = {
 
 
 def install() -> None:
+    if not (
+        hasattr(torch._C._distributed_c10d, "_dump_fr_trace") and hasattr(dist.distributed_c10d, "_world")
+    ):
+        raise ImportError(
+            f"labkit cannot read the flight recorder of torch {torch.__version__}, and without it a deadlock would "
+            "hang. It relies on private names of torch 2.11 to 2.16; install one of those releases, or a newer labkit."
+        )
     for kind in (dist.Work, torch._C.Future):
         kind.wait = _watched_wait(kind.wait)  # type: ignore[method-assign, union-attr]
     for method, op in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):

@@ -34,6 +34,7 @@ _lock = threading.RLock()
 _templates: dict[str, Template] = {}
 _retired: list[Template] = []
 preloads: list[str] = []
+extras: list[str] = []  # imported into a new template if they can be, only to make launches quicker
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
@@ -51,7 +52,7 @@ class Template:
         environment.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # no thread pool before a fork
         with theirs:
             self.process = subprocess.Popen(
-                python_command("labkit.ranks.template_server", theirs.fileno(), os.getpid(), method),
+                python_command("labkit.ranks.template_server", theirs.fileno(), os.getpid(), method, extras),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

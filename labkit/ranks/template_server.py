@@ -218,8 +218,10 @@ def _import(modules: Iterable[str]) -> str | None:
     return None
 
 
-def main(door: int, caller: int, method: str) -> None:
+def main(door: int, caller: int, method: str, extras: list[str]) -> None:
     server = _Server(socket.socket(fileno=door), caller, method)
+    if method == "fork" and not server.problem:
+        _import(extras)  # a problem shows, with its remedy, where one of them is used
     try:
         server.serve()
     finally:

@@ -26,9 +26,6 @@ from labkit.ranks.surroundings import Adopter, start_afresh
 
 for _part in ("distributed.fsdp", "distributed.tensor.parallel", "distributed.checkpoint.state_dict"):
     importlib.import_module(f"torch.{_part}")
-# The instruments' code for the ranks, named only so that no launch has to import it.
-for _part in ("engines.reader", "shards", "shards.collect", "diffs.sides", "timelines.collect", "diagnosis.session"):
-    importlib.import_module(f"labkit.{_part}")
 recorder.import_what_optimizers_do()
 recorder.install()
 process_group.install()

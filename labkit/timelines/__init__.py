@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Unpack
 
+from labkit.engines import private_names
 from labkit.ranks import LaunchOptions, RankFailure
 from labkit.ranks.group import check_function, launch
 from labkit.timelines.result import Trace
@@ -34,6 +35,7 @@ def timeline(fn: Callable[..., Any], /, *args: Any, **launch_options: Unpack[Lau
 
 
 def _traced(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    from labkit.timelines.collect import record
+    with private_names():
+        from labkit.timelines.collect import record
 
     return record(fn, args)

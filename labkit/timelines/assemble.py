@@ -56,15 +56,14 @@ def _names(posts: Sequence[Any], classes: dict[str, str]) -> dict[int | None, st
 
 def _in_order(posts: Sequence[Any], last_seen: Sequence[Collective]) -> list[Item]:
     records = {(r.key, r.time): r for r in (*posts, *last_seen) if isinstance(r, Collective)}
-    if not last_seen:  # a record is posted before it is done, and not again
-        records = {key: replace(record, done=True) for key, record in records.items()}
-    else:
-        pending = {(record.key, record.time) for record in last_seen if not record.done}
-        records = {key: replace(record, done=key not in pending) for key, record in records.items()}
+    # A record may be posted before it is done, and is not posted again.
+    pending = {(record.key, record.time) for record in last_seen if not record.done}
+    records = {key: replace(record, done=key not in pending) for key, record in records.items()}
     marks = [Mark("transfer", post.time, None, str(post)) for post in posts if isinstance(post, Transfer)]
     marks += [post for post in posts if isinstance(post, Mark) and post.kind not in ("unit", "note")]
     items: list[Item] = []
-    for item in sorted([*marks, *records.values()], key=lambda item: item.time):
+    unsorted: list[Item] = [*marks, *records.values()]
+    for item in sorted(unsorted, key=lambda item: item.time):
         if not (items and _same_use(items[-1], item)):
             items.append(item)
     return items

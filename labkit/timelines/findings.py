@@ -72,7 +72,7 @@ def headline(events: Sequence[Event], world_size: int, failure: RankFailure | No
     collectives = count(sum(event.kind == "collective" for event in mine), "collective")
     peak = max(event.gathered_bytes for event in events)
     if not peak:
-        return Headline(f"Nothing is gathered; rank {events[0].rank} issues {collectives}")
+        return Headline(f"No unit is sharded; rank {events[0].rank} issues {collectives}")
     units = count(len({event.unit for event in mine if event.kind == "gather"}), "unit")
     gathers = count(sum(event.kind == "gather" for event in mine), "gather")
     return Headline(f"{gathers} for {units}, and at most {size(peak)} gathered at once on a rank")

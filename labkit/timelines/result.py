@@ -50,7 +50,7 @@ class Trace(style.Drawn):
         ranks: dict[tuple[object, ...], list[int]] = {}
         for event in sorted(self.events, key=lambda event: event.start):
             unit = "" if event.unit is None else event.unit or "(root)"
-            state = "" if event.finished else "never fired" if event.kind == "hook" else "unfinished"
+            state = "" if event.finished else "not fired" if event.kind == "hook" else "unfinished"
             ranks.setdefault((event.start, event.kind, unit, event.detail, state, event.place), []).append(
                 event.rank
             )

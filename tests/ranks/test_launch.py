@@ -174,7 +174,7 @@ def test_a_call_in_place_of_a_function():
 
 def test_a_group_past_the_memory_is_refused(monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 110_000_000)
-    with pytest.raises(ValueError, match="110 MB is free. Use world_size=4 or less"):
+    with pytest.raises(ValueError, match=r"110 MB is free\. Use world_size=4 or less"):
         labkit.launch(total, world_size=8)
 
 

@@ -70,6 +70,16 @@ def test_a_returned_instance_leaves_the_callers_class_alone():
     assert Score.scaled is method
 
 
+def test_a_global_that_only_a_nested_class_body_reads():
+    def build():
+        class Local:
+            factor = SCALE
+
+        return Local.factor
+
+    assert labkit.launch(build)[0] == 2
+
+
 def test_plain_pickle_finds_travelling_classes():
     def save_and_load(net):
         file = io.BytesIO()

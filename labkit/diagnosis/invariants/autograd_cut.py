@@ -12,14 +12,16 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from labkit.diagnosis.check import Check
 from labkit.diagnosis.findings import Sighting
-from labkit.engines.taps import graph
+from labkit.engines.taps import graph, units
 from labkit.engines.taps.communication import Communication
 from labkit.engines.taps.identity import ByTensor
 from labkit.engines.taps.operations import Operation, tensors_in
 
+_IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _DETACHES = ("detach", "data")
 _KEEPS_VALUES = ("clone", "contiguous", "to", "float", "view", "reshape", "flatten", "cpu", "__getitem__")
 _LETS_GO = (
@@ -45,13 +47,21 @@ class _Cut:
     received: bool = False
 
 
+def _is_trained(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Do these depend on a wrapped model's parameters, and not just on a teacher's?"""
+    leaves = (getattr(node, "variable", None) for node in graph.nodes_behind(tensors))
+    return any(units.slot_of(leaf) or isinstance(leaf, DTensor) for leaf in leaves)
+
+
 class AutogradCut(Check):
     kind = "autograd-cut"
     explains = ("unreduced-parameter",)
 
     def __init__(self) -> None:
         super().__init__()
-        self._detached: ByTensor[bool] = ByTensor()  # holds the very values of a tensor in the graph
+        self._detached: ByTensor[torch.Tensor] = (
+            ByTensor()
+        )  # the tensor in the graph whose very values it has
         self._delivered: ByTensor[_Cut] = ByTensor()
         self._nodes: dict[int, _Cut] = {}
         self._reduced: set[int] = set()
@@ -61,10 +71,10 @@ class AutogradCut(Check):
         if call.has_backward:
             return
         in_graph = [tensor for tensor in call.inputs if tensor.grad_fn is not None]
-        live = in_graph or any(map(self._detached.get, call.inputs))
+        live = call.op not in _IN_PLACE and _is_trained([*in_graph, *map(self._detached.get, call.inputs)])
         if call.op == "send":
             self._sent |= bool(live)
-        elif call.op in ("all_reduce", "broadcast", "reduce"):
+        elif call.op in _IN_PLACE:
             for tensor in in_graph:
                 number = graph.number_of(tensor) or 0
                 self._nodes[number] = _Cut(self._describe(call, "treats it as if nothing had happened"))
@@ -86,9 +96,10 @@ class AutogradCut(Check):
     def operation(self, operation: Operation) -> None:
         name, result, first = operation.name, operation.result, next(iter(operation.tensors), None)
         if isinstance(result, torch.Tensor) and first is not None:
-            from_graph = name in _DETACHES and first.grad_fn is not None
-            if from_graph or (name in _KEEPS_VALUES and self._detached.get(first)):
-                self._detached[result] = True
+            if name in _DETACHES and first.grad_fn is not None:
+                self._detached[result] = first
+            elif name in _KEEPS_VALUES and (source := self._detached.get(first)) is not None:
+                self._detached[result] = source
         cut = (
             next(filter(None, map(self._delivered.get, operation.tensors)), None) if self._delivered else None
         )
@@ -107,7 +118,10 @@ class AutogradCut(Check):
                     self._delivered[tensor] = cut
 
     def backward(self, roots: Sequence[torch.Tensor], depth: int) -> None:
-        if depth or not (self._nodes or self._delivered or self._sent):
+        if depth:
+            return
+        self._detached.clear()
+        if not (self._nodes or self._delivered or self._sent):
             return
         # Reducing the loss itself, just before backward, changes its value and no gradient.
         harmless = self._reduced & {graph.number_of(root) for root in roots}

@@ -82,7 +82,8 @@ class ChangedAfterWrap(Check):
                     self.report(
                         f"{{names}}: reparametrized after wrapping. {slot.unit.engine.upper()} owns that attribute and "
                         "puts its own tensors there, so torch cannot swap it for a computed one.",
-                        "Register the parametrization once, before wrapping, or apply it as a plain function in forward.",
+                        "Register the parametrization once, before wrapping, "
+                        "or apply it as a plain function in forward.",
                         "04_parametrize",
                         [slot.name],
                         frame=places.users_frame(places.from_walk(traceback.walk_tb(error.__traceback__))),

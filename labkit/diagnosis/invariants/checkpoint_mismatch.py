@@ -60,9 +60,11 @@ class CheckpointMismatch(Check):
         plain = {_WRAPPERS.sub("", key): key for key in unexpected}
         if lost := [key for key in missing if _WRAPPERS.sub("", key) in plain]:
             self.report(
-                f"load_state_dict restored nothing for {{names}}: the checkpoint says {plain[_WRAPPERS.sub('', lost[0])]!r} "
+                "load_state_dict restored nothing for {names}: "
+                f"the checkpoint says {plain[_WRAPPERS.sub('', lost[0])]!r} "
                 f"where the model says {lost[0]!r}, and strict=False hides that.",
-                "Save and load at the same level of wrapping, or through get_model_state_dict and set_model_state_dict.",
+                "Save and load at the same level of wrapping, "
+                "or through get_model_state_dict and set_model_state_dict.",
                 _LAB,
                 [_WRAPPERS.sub("", key) for key in lost],
             )
@@ -75,7 +77,7 @@ class CheckpointMismatch(Check):
     def _compare_shards(
         self, what: str, tensors: Iterable[tuple[str, torch.Tensor, torch.Tensor | None]]
     ) -> None:
-        prints = {}
+        prints: dict[str, Print] = {}
         for name, param, tensor in tensors:
             slot = units.slot_of(param)
             cut = (
@@ -109,8 +111,10 @@ class CheckpointMismatch(Check):
                 )
         if self._left:
             self.report(
-                f"The checkpoint has {len(self._left)} entries of optimizer state that were not loaded ({listed(self._left)}). "
-                "dcp.load fills only the keys that it is given, and a new optimizer's state_dict() has none for its state.",
+                f"The checkpoint has {len(self._left)} entries of optimizer "
+                f"state that were not loaded ({listed(self._left)}). "
+                "dcp.load fills only the keys that it is given, "
+                "and a new optimizer's state_dict() has none for its state.",
                 "Build what you load into with get_state_dict, and apply it with set_state_dict.",
                 _LAB,
                 frame=next(iter(self._left.values())),

@@ -21,7 +21,8 @@ _SAME_CALLS = (
     "Issue every collective on every rank of its group, in the same order and with equal sizes and dtypes."
 )
 _SAME_UNITS = (
-    "Run every sharded unit on every rank, in the same order. Where a rank has no input for one, give it a dummy and add "
+    "Run every sharded unit on every rank, in the same order. "
+    "Where a rank has no input for one, give it a dummy and add "
     "its output times zero; or do not make that module a unit of its own."
 )
 _SAME_GRADIENTS = (
@@ -95,7 +96,10 @@ class CollectiveMismatch(Check):
                 common = set.intersection(*(set(value[1]) for value in values))
                 names = [name for value in values for name in value[1] if name not in common]
                 said = _by_rank({rank: fact.value[0] for rank, fact in facts.items()})
-                message = f"The ranks pair up collectives that are for different things, and their data is mixed: {said}."
+                message = (
+                    "The ranks pair up collectives that are for different things, "
+                    f"and their data is mixed: {said}."
+                )
                 fact = next(iter(facts.values()))
                 fix, lab = (_SAME_GRADIENTS, "10_tied_frozen_unused") if one_unit else (_SAME_UNITS, _LAB)
                 yield Sighting(
@@ -133,7 +137,7 @@ class CollectiveMismatch(Check):
             for state in failure.states
         }
         suspect, fix = _suspect(failure, now)
-        said = _by_rank({state.rank: _doing(*now[state.rank][:4], state.place) for state in failure.states})
+        said = _by_rank({state.rank: _doing(now[state.rank], state.place) for state in failure.states})
         message = f"{failure.message[0].upper()}{failure.message[1:]}. At that point {said}."
         names = list(dict.fromkeys(label for *_, label in now.values() if label))
         frame = places.users_frame(failure.states[suspect].stack)
@@ -161,7 +165,8 @@ def _suspect(failure: RankFailure, now: dict[int, Any]) -> tuple[int, str]:
     return rank, f"{_SAME_STEPS} {_SAME_UNITS}" if engine.startswith("fsdp") else _SAME_STEPS
 
 
-def _doing(doing: str, backwards: int, engine: str, unit: str, place: str) -> str:
+def _doing(now: tuple[str, int, str, str, str], place: str) -> str:
+    doing, backwards, _, unit, _ = now
     inside = {"": "", "backward": " in backward"}.get(doing, f" in a forward of {unit}")
     inside += " without gradients" * (doing == "evaluation")
     done = f"had finished {style.count(backwards, 'backward pass', 'backward passes')}"

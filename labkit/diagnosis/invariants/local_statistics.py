@@ -51,8 +51,10 @@ class LocalStatistics(Check):
         if operation.kwargs.get("training") and ranks > 1:
             rows = len(operation.tensors[0])
             self.report(
-                f"{{names}}: batch norm takes its statistics from this rank's {rows} rows, not from all {ranks} ranks' batch.",
-                "If the statistics should be the whole batch's, use nn.SyncBatchNorm.convert_sync_batchnorm before wrapping.",
+                f"{{names}}: batch norm takes its statistics from this rank's {rows} rows, "
+                f"not from all {ranks} ranks' batch.",
+                "If the statistics should be the whole batch's, "
+                "use nn.SyncBatchNorm.convert_sync_batchnorm before wrapping.",
                 _LAB,
                 ["batch_norm" if module is None else units.name_of(module)],
                 frame=places.caller(operation.caller),
@@ -74,7 +76,8 @@ class LocalStatistics(Check):
                 first = next(iter(facts.values()))
                 yield Sighting(
                     cls.kind,
-                    f"Each rank divides its loss by its own count ({counts}). Averaging the gradients then gives a mean "
+                    f"Each rank divides its loss by its own count ({counts}). "
+                    "Averaging the gradients then gives a mean "
                     "of means, in which the items of the smaller count weigh more.",
                     "Sum the losses, divide by the all-reduced count, and multiply by the number of ranks.",
                     _LAB,

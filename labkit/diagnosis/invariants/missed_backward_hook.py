@@ -89,7 +89,10 @@ class MissedBackwardHook(Check):
             self.withdraw()
             for unit, sighting in self._missed:
                 if unit.syncs and (left := unit.unreduced()):
-                    result = f" The gradients of {len(left)} of its parameters were never reduced, so they do not train."
+                    result = (
+                        f" The gradients of {len(left)} of its parameters "
+                        "were never reduced, so they do not train."
+                    )
                     self.say(replace(sighting, counts="always", message=sighting.message + result))
             self._missed.clear()
 

@@ -21,7 +21,10 @@ from labkit.engines.taps.operations import Operation
 from labkit.ranks import places
 
 _LAB = "10_tied_frozen_unused"
-_ONE_DTYPE = "Cast them to one dtype before wrapping and let mixed precision do the rest, or give each dtype its own unit."
+_ONE_DTYPE = (
+    "Cast them to one dtype before wrapping and let mixed precision do the rest, "
+    "or give each dtype its own unit."
+)
 
 
 class MixedUnit(Check):
@@ -86,7 +89,10 @@ class MixedUnit(Check):
             message = (
                 f"{name} is given {len(spread)} DTensor and {len(plain)} plain tensor arguments together."
             )
-            fix = "Handle each kind separately (one norm or parameter group for each), or make the plain ones DTensors with Replicate()."
+            fix = (
+                "Handle each kind separately (one norm or parameter group for each), "
+                "or make the plain ones DTensors with Replicate()."
+            )
             self._raised(operation, message, fix, "12_tensor_parallel", plain)
         elif len({tensor.device_mesh for tensor in spread}) > 1:
             fix = "Handle the tensors of each mesh separately, and combine the results after full_tensor()."
@@ -103,7 +109,10 @@ class MixedUnit(Check):
             and not torch.is_autocast_enabled(tensors[0].device.type)
         ):
             message = f"{name} is given {' and '.join(sorted(map(str, floats)))} together."
-            fix = "Cast what is made inside forward to the parameters' dtype, or have the mixed-precision policy cast inputs."
+            fix = (
+                "Cast what is made inside forward to the parameters' dtype, "
+                "or have the mixed-precision policy cast inputs."
+            )
             self._raised(operation, message, fix, _LAB, tensors)
 
     def _raised(

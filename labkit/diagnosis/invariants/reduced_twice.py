@@ -101,7 +101,10 @@ class ReducedTwice(Check):
                 and tensor.grad is not None
                 and math.isclose(_norm(tensor), n_ranks * before, rel_tol=1e-3)
             ):
-                message = f"The gradients of {{names}} are summed again after DDP averaged them, so they are {n_ranks} times too large."
+                message = (
+                    "The gradients of {names} are summed again after DDP averaged them, "
+                    f"so they are {n_ranks} times too large."
+                )
                 self.report(message, _REMOVE, _LAB, [slot.name], frame=frame)
         self._summed.clear()
         self._ready.clear()

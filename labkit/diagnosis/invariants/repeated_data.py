@@ -61,7 +61,8 @@ class RepeatedData(Check):
             first = rounds[0][0][1]
             yield Sighting(
                 cls.kind,
-                f"The ranks gave the model identical inputs ({style.count(len(rounds), 'forward call')}, all alike), so "
+                f"The ranks gave the model identical inputs ({style.count(len(rounds), 'forward call')}, "
+                "all alike), so "
                 "more ranks add no data, and a fault in gradient sync would not show.",
                 "Give each rank its own share of the data: a DistributedSampler, or a seed that depends on the rank.",
                 _LAB,

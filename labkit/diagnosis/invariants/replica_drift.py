@@ -216,7 +216,10 @@ class ReplicaDrift(Check):
         numbers = _numbers(pair, [each.values for each in copies])
         subject = {
             "input": "A tensor that is labelled Replicate differs between the ranks",
-            "gradient": f"The gradient that comes back to {name or 'a replicated DTensor'} is labelled Replicate, and differs between the ranks",
+            "gradient": (
+                f"The gradient that comes back to {name or 'a replicated DTensor'} "
+                "is labelled Replicate, and differs between the ranks"
+            ),
         }.get(key[1], f"The {key[1]} of {{names}} differ between the ranks {copy.moment}")
         why, fix, lab = _REASONS[copy.reason]
         fact = facts[pair[0]]

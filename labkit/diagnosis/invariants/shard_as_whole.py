@@ -89,8 +89,10 @@ class ShardAsWhole(Check):
     def shape_read(self, slot: units.Slot, caller: FrameType) -> None:
         if slot not in self._shapes or not slot.unit.has_run:
             self._shapes[slot] = self.sighting(
-                f"The shape of {{names}} is read while FSDP1 has flattened it to one dimension; it is really {slot.shape}.",
-                "Read shapes, choose parameter groups and initialise before wrapping, or under FSDP.summon_full_params.",
+                "The shape of {names} is read while FSDP1 has flattened "
+                f"it to one dimension; it is really {slot.shape}.",
+                "Read shapes, choose parameter groups and initialise before wrapping, "
+                "or under FSDP.summon_full_params.",
                 _LAB,
                 [slot.name],
                 frame=places.caller(caller),

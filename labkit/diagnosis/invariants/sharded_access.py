@@ -67,7 +67,10 @@ class ShardedAccess(Check):
             action, route, fix = "copied", "", _COPY_IT
         elif unit.active:
             action, fix = "used", _LOOK_IT_UP
-            route = " The unit is gathered, but this reference to the parameter was taken before and is still the shard."
+            route = (
+                " The unit is gathered, but this reference to the parameter "
+                "was taken before and is still the shard."
+            )
         else:
             action, fix = "used", _CALL_IT[unit.engine]
             through = f"came through {use.method}()" if use.method else "was made outside it"

@@ -65,7 +65,8 @@ class StaleOptimizer(Check):
         stale = {name: by for name, by in filter(None, map(self._home, dead)) if name in orphans}
         if stale:
             self.report(
-                f"The optimizer holds tensors that {next(iter(stale.values()))} has since replaced: {len(stale)} of its "
+                f"The optimizer holds tensors that {next(iter(stale.values()))} "
+                f"has since replaced: {len(stale)} of its "
                 f"{len(params)} get no gradient, so step() leaves {{names}} unchanged.",
                 "Build the optimizer last: after wrapping, to_empty and any loading with assign=True, and before the "
                 "first forward.",

@@ -28,7 +28,10 @@ _OVERWRITES = (
     "constant_",
 )
 _FIXES = {
-    "buffer": "Recompute the buffers after to_empty. One with persistent=False is in no checkpoint, so loading leaves it out.",
+    "buffer": (
+        "Recompute the buffers after to_empty. One with persistent=False "
+        "is in no checkpoint, so loading leaves it out."
+    ),
     "param": "After to_empty, load or initialise every parameter. reset_parameters() covers only its own module's.",
 }
 

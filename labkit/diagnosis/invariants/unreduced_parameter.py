@@ -72,14 +72,18 @@ class UnreducedParameter(Check):
         arrived, expected = self._arrived[unit], {slot for slot in unit.slots if slot.requires_grad}
         if unit.wrapper.static_graph:
             expected = self._usual.get(unit, arrived)
-            fix = "static_graph=True promises the same parameters in every step. Use find_unused_parameters=True instead."
+            fix = (
+                "static_graph=True promises the same parameters in every step. "
+                "Use find_unused_parameters=True instead."
+            )
         elif unit.wrapper.find_unused_parameters:
             return
         else:
             fix = "Freeze or remove them before wrapping, let the loss use them, or pass find_unused_parameters=True."
         if arrived and (missing := [slot.name for slot in unit.slots if slot in expected - arrived]):
             self.report(
-                f"{{names}} got no gradient on {{ranks}} ({len(missing)} of {len(expected)} parameters). DDP waits for all "
+                f"{{names}} got no gradient on {{ranks}} ({len(missing)} of "
+                f"{len(expected)} parameters). DDP waits for all "
                 "the gradients of a bucket, so the others in it are not averaged either.",
                 fix,
                 _LAB,

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from labkit.engines import tree
 from labkit.engines.taps.hub import hub, tap
-from labkit.engines.taps.units import LiveUnit, Slot, add, stands_for, units
+from labkit.engines.taps.units import LiveUnit, Slot, add, announce, stands_for, units
 
 _by_wrapper: dict[int, LiveUnit] = {}
 
@@ -64,7 +64,7 @@ def _wrapped(result: None, wrapper: Any, /, *_: Any, **__: Any) -> None:
                 if param.requires_grad and hub.listeners["gradient"]:
                     param.register_post_accumulate_grad_hook(_telling(slot))
     add(unit)
-    hub.tell("wrapped", unit)
+    announce(unit)
 
 
 def _telling(slot: Slot) -> Any:

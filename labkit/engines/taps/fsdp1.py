@@ -12,7 +12,7 @@ from torch.distributed.utils import _apply_to_tensors
 
 from labkit.engines import tree
 from labkit.engines.taps.hub import hub, tap
-from labkit.engines.taps.units import LiveUnit, Slot, add, slot_of, stands_for
+from labkit.engines.taps.units import LiveUnit, Slot, add, announce, slot_of, stands_for
 
 _by_state: dict[int, Fsdp1Unit] = {}  # by the id of a wrapper, and of its handle
 
@@ -121,7 +121,7 @@ def _wrapped(result: None, wrapper: Any, /, *_: Any, **__: Any) -> None:
         )
         stands_for(flat, unit.whole_slot)
         unit.note_stand_ins()
-    hub.tell("wrapped", unit)
+    announce(unit)
 
 
 def _enter(wrapper: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -15,7 +15,7 @@ from labkit.engines import dtensor
 from labkit.engines.taps.communication import replica_peers
 from labkit.engines.taps.hub import hub, tap
 from labkit.engines.taps.operations import tensors_in
-from labkit.engines.taps.units import LiveUnit, Slot, add, slot_of, stands_for
+from labkit.engines.taps.units import LiveUnit, Slot, add, announce, slot_of, stands_for
 
 _by_state: dict[int, Fsdp2Unit] = {}  # by the id of a state, and of each of its groups
 _slots: dict[int, Slot] = {}  # by the id of an FSDPParam
@@ -101,7 +101,7 @@ def _grouped(result: None, group: Any, /, *_: Any, **__: Any) -> None:
             )
             unit.slots.append(_slots.setdefault(id(param), slot))
             _note_stand_ins(param)
-        hub.tell("wrapped", unit)
+        announce(unit)
 
 
 def _note_stand_ins(param: Any) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 if TYPE_CHECKING:
     from types import FrameType
@@ -127,6 +128,15 @@ class _Hub(threading.local):
 
 
 hub = _Hub()
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep `torch.compile` from taking this function for the user's when it runs between two graphs.
+
+    Unlike `torch.compiler.disable`, this still lets it be traced through, so it breaks no graph.
+    """
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 def called_from(*files: str) -> bool:

@@ -16,7 +16,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from labkit.engines.taps.hub import TORCH, hub
+from labkit.engines.taps.hub import TORCH, hub, never_compile
+from labkit.engines.taps.identity import ByTensor
 from labkit.engines.taps.units import Slot, slot_of
 
 _RELAYS = (
@@ -47,6 +48,7 @@ _LAYERS = (
     "gru",
 )
 _LAYERS += ("layer_norm", "group_norm", "rms_norm", "batch_norm", "multi_head_attention")  # type: ignore[assignment]
+_from_shard: ByTensor[Slot] = ByTensor()  # DTensors computed from a sharded parameter
 
 
 @dataclass(slots=True)
@@ -134,9 +136,17 @@ def _report(func: Any, args: Any, kwargs: Any, result: Any, error: Exception | N
     if kwargs or len(tensors) < len(args):
         tensors = list(tensors_in((args, kwargs), depth=3))
     operation = Operation(name, args, kwargs, tensors, result, error, caller, torch.is_grad_enabled())
-    for tensor in tensors:
-        if (slot := slot_of(tensor)) and (use := _outside_use(slot, tensor, operation)):
-            hub.tell("outside_use", use)
+    for tensor in () if error and caller.f_code.co_filename.startswith(_ENGINES) else tensors:
+        if slot := slot_of(tensor) or _from_shard.get(tensor):
+            if use := _outside_use(slot, tensor, operation):
+                hub.tell("outside_use", use)
+            elif (
+                isinstance(result, DTensor)
+                and result is not tensor
+                and slot.unit.engine == "fsdp2"
+                and not slot.unit.active
+            ):
+                _from_shard[result] = slot
     hub.tell("operation", operation)
 
 
@@ -144,7 +154,7 @@ def _outside_use(slot: Slot, tensor: torch.Tensor, operation: Operation) -> Use 
     if not _needs_whole(tensor, operation):
         return None
     with torch._C.DisableTorchFunction():
-        whole = slot.unit.is_whole(tensor)
+        whole = not _from_shard.get(tensor) and slot.unit.is_whole(tensor)
         if (whole and slot.unit.active) or (operation.copies and (whole or slot.unit.saves_shards)):
             return None
         held = tuple((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).shape)
@@ -175,4 +185,5 @@ def _method(slot: Slot, frame: FrameType | None) -> str | None:
 
 
 def install() -> None:
+    never_compile(_Mode.__torch_function__)
     _Mode().__enter__()

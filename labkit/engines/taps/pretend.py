@@ -19,12 +19,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, _init_utils
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from labkit.engines.taps import sync_batch_norm
-from labkit.engines.taps.hub import TORCH
+from labkit.engines.taps.hub import TORCH, never_compile
 
 Tell = Callable[[str, bool], None]  # what was asked for, and whether it could be mapped
 _CPU = torch.device("cpu")
@@ -147,6 +147,7 @@ def install(is_users: Callable[[str], bool], tell: Tell) -> None:
         1, lambda _: None, lambda storage, place: storage if is_gpu(place) else None
     )
     os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate and Trainer would run each rank alone
+    never_compile(_CpuForCuda.__torch_function__)
     _CpuForCuda(tell).__enter__()
 
 
@@ -208,6 +209,7 @@ def _map_arguments(tell: Tell) -> None:
         DistributedDataParallel, "__init__", replace("device_ids", bool, device_ids=None, output_device=None)
     )
     _rewrite(FullyShardedDataParallel, "__init__", fsdp)
+    _init_utils._check_module_states_for_sync_module_states = lambda *_: None  # type: ignore[assignment]
     _rewrite(torch.autocast, "__init__", autocast)
     _rewrite(
         torch.amp.GradScaler, "__init__", replace("GradScaler", lambda it: is_gpu(it or "cuda"), device="cpu")

@@ -29,10 +29,13 @@ class Slot:
     requires_grad: bool  # when it was wrapped, like `dtype`
     dtype: torch.dtype
     source: Any = None  # the engine's own record of it
+    within_unit: str | None = None  # its module's path then, which holds even if the module is replaced
 
     @property
     def name(self) -> str:
-        return name_of(self.module, self.attribute)
+        if self.within_unit is None:
+            return name_of(self.module, self.attribute)
+        return ".".join(filter(None, (self.unit.path, self.within_unit, self.attribute)))
 
     @property
     def names(self) -> list[str]:
@@ -137,6 +140,14 @@ def models() -> dict[nn.Module, tuple[int, ...]]:
         top = top_of(module)
         found[top] = max(found.get(top, ()), peers, key=len)
     return found
+
+
+def announce(unit: LiveUnit) -> None:
+    """The unit has its slots."""
+    paths = {id(node.module): node.path for node in reversed(list(tree.walk(unit.module)))}
+    for slot in unit.slots:
+        slot.within_unit = paths.get(id(slot.module))
+    hub.tell("wrapped", unit)
 
 
 def parameters_of(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
