@@ -1,0 +1,228 @@
+"""Lab 13: three unlabelled faults in a trainer, and the smallest program that shows one.
+
+The starters' verdicts stand above the lab's worked solution, so they give symptoms and no causes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import labkit
+from labkit.course.exercises.capstone import GPT, PAD, Trainer, make_batch
+from labkit.course.exercises.exercise import Exercise, NotYet, require
+from labkit.course.exercises.judging import require_sharded
+from labkit.ranks import LaunchOptions, RankFailure, places
+from labkit.shards.result import ShardMap
+
+_MOST_WEIGHTS, _MOST_LINES = 8, 15
+
+
+class Repaired(Trainer):
+    def distribute(self) -> None:
+        for module in (*self.model.blocks, self.model):
+            fully_shard(module, mesh=self.mesh)
+
+    def loss(self, tokens: torch.Tensor) -> torch.Tensor:
+        tokens = tokens.to(self.device)
+        logits, targets = self.model(tokens[:, :-1]), tokens[:, 1:]
+        total = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PAD, reduction="sum")
+        everyones = (targets != PAD).sum()
+        dist.all_reduce(everyones)
+        return total * self.world_size / everyones
+
+    @torch.no_grad()
+    def validate(self, held_out: torch.Tensor) -> None:
+        self.model.eval()
+        loss = self.loss(held_out)
+        if self.rank == 0:
+            print(f"validation loss {loss:.4f}")
+
+
+def _fit(trainer: Any, rows: int) -> Iterator[nn.Module]:
+    torch.manual_seed(1)
+    *batches, held_out = (make_batch(seed, rows) for seed in range(10, 14))
+    yield from trainer(GPT().to(labkit.device())).fit(batches, held_out)
+
+
+def _fit_quietly(trainer: Any, rows: int) -> Iterator[nn.Module]:
+    with contextlib.redirect_stdout(io.StringIO()):
+        yield from _fit(trainer, rows)
+
+
+def _shards_and_log(trainer: Any, rows: int) -> tuple[ShardMap | None, str]:
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        models = list(_fit(trainer, rows))
+    return labkit.shard_map(models[-1]) if models else None, log.getvalue()
+
+
+def _numbers(log: str) -> list[float]:
+    return [float(number) for number in re.findall(r"\d+\.\d+", log)]
+
+
+def _judge_repair(answer: Any, options: LaunchOptions) -> str:
+    rows = 6 * options["world_size"]
+    try:
+        shards, log = labkit.launch(_shards_and_log, answer, rows, **options)[0]
+    except RankFailure as failure:
+        require(failure.kind != "deadlock", "The job never ends. Find out what each rank is waiting for.")
+        raise
+    if shards is None:
+        raise NotYet("`fit` has to yield the model after each step.")
+    require_sharded(shards, but=tuple(piece.name for piece in shards.pieces if len(piece.shape) < 2))
+    diff = labkit.compare(
+        _fit_quietly, answer, rows, reference=lambda *_: _fit_quietly(Trainer, rows), **options
+    )
+    require("unsynced" not in diff.verdicts, "The job ends, but the ranks disagree about some tensors.", diff)
+    require(diff.ok, "The job ends and the ranks agree, but not with one process.", diff)
+    require(
+        not any("same input" in note for note in diff.notes),
+        "It equals one process because every rank does all the work. Each has to take its own share.",
+    )
+    alone: LaunchOptions = {**options, "world_size": 1}
+    (wanted,) = _numbers(labkit.launch(_shards_and_log, Trainer, rows, **alone)[0][1])
+    require(
+        any(abs(number - wanted) < 1e-3 for number in _numbers(log)),
+        f"Training is right, but rank 0 has to print the validation loss, {wanted:.4f}. "
+        f"It printed {repr(log.strip()) if log.strip() else 'nothing'}.",
+    )
+    return "All three are repaired: the job ends, and its steps and validation loss equal one process."
+
+
+def reproducer(faulty: bool) -> nn.Module:
+    torch.manual_seed(0)
+    model = nn.Linear(1, 1)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model, mesh=mesh, ignored_params={model.bias} if faulty else None)
+    model(torch.tensor([[dist.get_rank() + 1.0]])).square().sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return model
+
+
+@dataclass
+class _Observed:
+    """What a reproducer did on one rank."""
+
+    lines: set[tuple[str, int]] = field(default_factory=set)
+    inputs: list[Any] = field(default_factory=list)  # of the first module that was called
+    whole_weights: list[Any] = field(default_factory=list)  # as each optimizer step found them
+
+
+def _observe(answer: Any, faulty: bool) -> tuple[_Observed, ShardMap]:
+    seen = _Observed()
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            seen.lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return trace if places.is_users(frame.f_code.co_filename) else None
+
+    inputs = register_module_forward_pre_hook(lambda _, args: _note_inputs(seen, args))
+    steps = register_optimizer_step_pre_hook(lambda optimizer, *_: _note_weights(seen, optimizer))
+    with inputs, steps:
+        sys.settrace(trace)
+        try:
+            model = answer(faulty)
+        finally:
+            sys.settrace(None)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"reproducer has to return its model, and it returned {type(model).__name__}.")
+    return seen, labkit.shard_map(model)
+
+
+def _note_inputs(seen: _Observed, args: tuple[Any, ...]) -> None:
+    seen.inputs = seen.inputs or [value.tolist() for value in args if type(value) is torch.Tensor]
+
+
+def _note_weights(seen: _Observed, optimizer: torch.optim.Optimizer) -> None:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    seen.whole_weights.append([weight.tolist() for weight in weights if type(weight) is nn.Parameter])
+
+
+def _require_small_and_fair(answer: Any, faulty: bool, options: LaunchOptions) -> tuple[ShardMap, str]:
+    (first, shards), (second, _) = list(labkit.launch(_observe, answer, faulty, **options))[:2]
+    sizes = {piece.name: torch.Size(piece.shape).numel() for piece in shards.pieces if piece.what == "param"}
+    weights, lines, call = sum(sizes.values()), len(first.lines), f"reproducer({faulty})"
+    size = f"{weights:,} weights and {lines} lines"
+    require(
+        weights <= _MOST_WEIGHTS and lines <= _MOST_LINES,
+        f"{call} takes {size}, and the limits are {_MOST_WEIGHTS} and {_MOST_LINES}. What can go?",
+    )
+    steps = len(first.whole_weights)
+    require(steps == 1, f"{call} has to take one optimizer step, and it takes {steps}.")
+    require(
+        any(unit.engine == "fsdp2" for unit in shards.units),
+        f"{call} does not use FSDP2, so it says nothing about the script.",
+    )
+    require(
+        first.whole_weights == second.whole_weights,
+        f"In {call} the ranks start from different weights, which is another fault. Seed them alike.",
+    )
+    require(
+        first.inputs != second.inputs,
+        f"In {call} the ranks give the model the same input, which can hide a fault. Vary it with the rank.",
+    )
+    return shards, size
+
+
+def _judge_reproducer(answer: Any, options: LaunchOptions) -> str:
+    options = {**options, "device": "cpu"}
+    shards, size = _require_small_and_fair(answer, True, options)
+    report = labkit.diagnose(answer, True, **options)
+    require(not report.ok, "reproducer(True) is small, but the fault went out with the rest.", report)
+    ignored = {piece.name for piece in shards.pieces if piece.ignored}
+    require(
+        [finding.kind for finding in report.findings] == ["replica-drift"]
+        and ignored & set(report.findings[0].names),
+        "reproducer(True) has to have the script's fault and no other. This is what it has.",
+        report,
+    )
+    _require_small_and_fair(answer, False, options)
+    control = labkit.diagnose(answer, False, **options)
+    require(control.ok and not control.findings, "reproducer(False), the control, has a fault too.", control)
+    return f"It shows the fault in one step, with {size}, and the control is clean."
+
+
+EXERCISES = [
+    Exercise(
+        "three-faults",
+        _judge_repair,
+        (
+            "Take the hang first. In the timeline, what does one rank begin that the others never do?",
+            "Once the job ends, compare it with one process and read step 0 only. There are two verdicts. "
+            "Look up the `unsynced` tensors in a shard map.",
+            "When the ranks agree and are still wrong, count what each one divides its loss by.",
+            "The methods to override are `validate` (lab 07), `distribute` (lab 02) and `loss` (lab 09).",
+        ),
+        Repaired,
+        "Calling a sharded model is a collective, so every rank validates. Ignored parameters are not averaged, so "
+        "FSDP gets them all. And the ranks have different numbers of targets, so each divides by the average number.",
+    ),
+    Exercise(
+        "minimal-report",
+        _judge_reproducer,
+        (
+            "`labkit.diagnose(run, Trainer, steps=1, **options)` stops before the hang. Which error is left?",
+            "Start from nothing and add only what that finding mentions. One `nn.Linear(1, 1)` has two parameters.",
+            "Seed, build, shard with the bias in `ignored_params` if `faulty`, and take one step on an input "
+            "that depends on the rank.",
+        ),
+        reproducer,
+        "The drift needs one parameter that FSDP ignores, gradients that differ between ranks, and one step. "
+        "The control differs in a single argument, so that argument is the cause.",
+    ),
+]
