@@ -2,7 +2,7 @@
 
     python benchmarks/instruments.py [--pictures DIR] [CASE ...]
 
-Each case runs in a new process, which stands for the kernel. `distilgpt2` needs the `benchmarks` extra.
+Each case runs in a new process, which stands for the kernel. `distilgpt2` needs transformers.
 """
 
 from __future__ import annotations

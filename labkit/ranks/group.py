@@ -105,7 +105,7 @@ class Group:
             if isinstance(self._site, LocalSite):
                 self._site.follow_caller()
             supervisor = Supervisor(self._site or self._start(), self._options, self.label, starting)
-            failure = supervisor.run(frames, grace=0.6 if self._lasting else 0.3)
+            failure = supervisor.run(frames, self._lasting)
         except BaseException:
             self._stop()
             if self._lasting:

@@ -24,6 +24,7 @@ from labkit.ranks import tensors
 
 Name = tuple[str, str]  # module, global
 
+_CACHED: Any = type(functools.cache(id))
 _travels: weakref.WeakKeyDictionary[types.ModuleType, bool] = weakref.WeakKeyDictionary()
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
@@ -47,6 +48,8 @@ class Packer(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):  # cloudpickle would drop the filename that tracebacks need
             self.filenames.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, _CACHED) and travels(value.__module__):  # it would go by name alone
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if not isinstance(value, type | types.FunctionType):
             return tensors.reduce(value)
         if isinstance(value, type) and value in received_classes:
@@ -116,6 +119,10 @@ def travels(name: str | None) -> bool:
 def _importable(package: str) -> bool:
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
     return package in sys.stdlib_module_names or any(finder.find_spec(package, None) for finder in finders)
+
+
+def _cached(function: Any, settings: dict[str, Any]) -> Any:
+    return functools.lru_cache(**settings)(function)
 
 
 def _sent_class(key: int) -> type:

@@ -19,6 +19,8 @@ from labkit.ranks.output import Output
 _PROBE_EVERY = 0.2
 _ANSWER_WITHIN = 0.15
 _START_WITHIN = 300.0
+_TYPO_WAIT = 10.0
+_TYPOS = ("NameError", "AttributeError", "TypeError", "ImportError", "ModuleNotFoundError")
 _tickets = itertools.count()
 
 
@@ -34,8 +36,8 @@ class Supervisor:
         self._ticket = -1
         self._unanswered: set[int] = set()
 
-    def run(self, frames: Sequence[Any], grace: float) -> RankFailure | None:
-        """After a rank fails, the others have `grace` seconds to fail too, or finish."""
+    def run(self, frames: Sequence[Any], lasting: bool) -> RankFailure | None:
+        """With `lasting`, the ranks have state that is worth a short wait after one of them raises."""
         for fate in self.fates:
             self._site.send(fate.rank, Message("call", places.shell() is not None, frames))
         next_probe = time.monotonic() + _PROBE_EVERY
@@ -55,11 +57,29 @@ class Supervisor:
                 next_probe = time.monotonic() + _PROBE_EVERY
         if not any(fate.failed for fate in self.fates):
             return None
-        self._pump_until(self._all_ended, 0.05 if any(fate.dead for fate in self.fates) else grace)
+        self._let_others_end(lasting)
         if all(fate.bystander for fate in self.fates if fate.failed):  # the cause is still on its way
             self._pump_until(lambda: any(fate.ended and not fate.bystander for fate in self.fates), 0.5)
         self._last_look()
         return blame.for_failed_rank(self.fates, self._noun)
+
+    def _let_others_end(self, lasting: bool) -> None:
+        crashed = any(fate.dead for fate in self.fates)
+        self._pump_until(self._all_ended, 0.05 if crashed else 0.6 if lasting else 0.3)
+        deadline = time.monotonic() + _TYPO_WAIT
+        while lasting and time.monotonic() < deadline and self._heading_for_a_typo():
+            self._pump_until(self._all_ended, _PROBE_EVERY)
+
+    def _heading_for_a_typo(self) -> bool:
+        """Have ranks raised what looks like a slip in the code, while others are still on their way to it?"""
+        failed = [fate for fate in self.fates if fate.failed]
+        if self._all_ended() or not all(
+            fate.raised and fate.raised.summary.startswith(_TYPOS) for fate in failed
+        ):
+            return False
+        self._probe(with_places=False)
+        self._pump_until(lambda: not self._unanswered, _ANSWER_WITHIN)
+        return any(fate.state().status == "running" for fate in self.fates)
 
     @property
     def in_step(self) -> bool:

@@ -18,7 +18,7 @@ from labkit.timelines.result import Trace
 
 _WIDTH, _ROW, _GAP = 9.5, 0.23, 0.8  # inches, inches, rows
 _BARS: dict[str, dict[str, Any]] = {
-    "gathered": {"facecolor": "#fdeab5"},
+    "gathered": {"facecolor": "#fbd96f"},
     "forward": {"facecolor": "#aeb9c6"},
     "backward": {"facecolor": "#3d4754"},
     "optimizer step": {"facecolor": style.PAPER, "edgecolor": style.INK, "hatch": "xxxx"},
@@ -236,7 +236,7 @@ class _Picture:
         """Draw what was collected, a kind at a time, and return the legend's entries."""
         handles: list[Any] = []
         for order, (label, bars) in enumerate(self.bars.items()):
-            half = 0.5 if label == "gathered" else 0.42 if label.startswith("used") else 0.27
+            half = 0.5 if label == "gathered" else 0.42 if label.startswith("used") else 0.24
             clipped = [(max(a, self.scope.first), min(b, self.scope.last), middle) for a, b, middle in bars]
             boxes = [
                 [(a, m - half), (b, m - half), (b, m + half), (a, m + half)] for a, b, m in clipped if a < b

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from labkit import style
+from labkit.labels import without_shared_start
 from labkit.timelines.events import Event
 from labkit.timelines.findings import Headline
 from labkit.timelines.result import Trace, is_within
 
 _COLUMNS, _LANES, _UNIT_ROWS = 130, 4, 7
+_LABEL = 26  # characters
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ def _lanes(trace: Trace, events: list[Event]) -> list[list[int]]:
 def _rows(trace: Trace, events: list[Event], headline: Headline, name: str | None) -> dict[str, str]:
     present = {event.unit for event in events}
     units = [unit for unit in trace._classes if unit in present and (name is None or is_within(unit, name))]
-    labels = {unit: _clip(unit or f"root: {trace._classes[unit]}") for unit in units}
+    short = without_shared_start(units, lambda label: len(label) <= _LABEL)
+    labels = {unit: _clip(short[unit] or f"root: {trace._classes[unit]}") for unit in units}
     if len(units) <= _UNIT_ROWS:
         return labels
     pointed_at = [event.unit for event in headline.events]
@@ -79,4 +82,4 @@ def _rows(trace: Trace, events: list[Event], headline: Headline, name: str | Non
 
 
 def _clip(label: str) -> str:
-    return label if len(label) <= 26 else "…" + label[-25:]
+    return label if len(label) <= _LABEL else "…" + label[1 - _LABEL :]

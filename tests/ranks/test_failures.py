@@ -146,7 +146,11 @@ def test_reproduce_refuses_a_pass_and_any_other_failure():
 def test_a_group_keeps_its_state_unless_a_collective_is_half_done():
     with labkit.Group() as group:
         pids = list(group.run(os.getpid))
-        for harmless in (lambda: 1 / 0, lambda: 1 / dist.get_rank()):
+        for harmless in (
+            lambda: 1 / 0,
+            lambda: 1 / dist.get_rank(),
+            lambda: (time.sleep(2 * dist.get_rank()), os.typo),
+        ):
             with pytest.raises(labkit.RankFailure) as caught:
                 group.run(harmless)
             assert "gone" not in str(caught.value) and list(group.run(os.getpid)) == pids

@@ -1,3 +1,4 @@
+import functools
 import io
 import threading
 from dataclasses import dataclass
@@ -78,6 +79,17 @@ def test_a_global_that_only_a_nested_class_body_reads():
         return Local.factor
 
     assert labkit.launch(build)[0] == 2
+
+
+@functools.cache
+def times_scale(value):
+    return value * SCALE
+
+
+def test_a_cached_function_travels_and_its_cache_lasts():
+    with labkit.Group() as group:
+        group.run(times_scale, 3)
+        assert group.run(lambda: (times_scale(3), times_scale.cache_info().hits))[0] == (6, 1)
 
 
 def test_plain_pickle_finds_travelling_classes():
