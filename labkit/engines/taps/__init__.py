@@ -18,7 +18,17 @@ def watch(observers: Sequence[Observer], on_error: Callable[[Observer, Exception
     """Report to these observers from now on. One that raises is passed to `on_error`; the run goes on."""
     hub.subscribe(observers, on_error)
     with private_names():
-        from labkit.engines.taps import communication, ddp, fsdp1, fsdp2, operations, saving, training, units
+        from labkit.engines.taps import (
+            communication,
+            ddp,
+            fsdp1,
+            fsdp2,
+            identity,
+            operations,
+            saving,
+            training,
+            units,
+        )
 
-        for tap in (units, fsdp1, fsdp2, ddp, training, communication, saving, operations):
+        for tap in (identity, units, fsdp1, fsdp2, ddp, training, communication, saving, operations):
             tap.install()

@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import weakref
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from labkit.engines.taps.hub import tap
+
 Value = TypeVar("Value")
+_mappings: weakref.WeakSet[ByTensor[Any]] = weakref.WeakSet()
+
+
+def install() -> None:
+    tap(torch.utils, "swap_tensors", _let_go)
+
+
+def _let_go(t1: torch.Tensor, t2: torch.Tensor) -> None:
+    """`module.to` and `to_empty` swap a DTensor parameter with a new tensor, which may have no weak reference either."""
+    for mapping in _mappings:
+        for tensor in (t1, t2):
+            if isinstance(mapping._entries.get(id(tensor), (None,))[0], weakref.ref):
+                mapping.discard(tensor)
 
 
 class ByTensor(Generic[Value]):
@@ -15,6 +30,7 @@ class ByTensor(Generic[Value]):
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[object, Value]] = {}
+        _mappings.add(self)
 
     def __setitem__(self, tensor: torch.Tensor, value: Value) -> None:
         key, entries = id(tensor), self._entries
