@@ -1,0 +1,172 @@
+"""Lab 12: attention with its heads spread over the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import labkit
+from labkit.course.exercises.exercise import Exercise, require
+from labkit.course.exercises.judging import require_equal
+from labkit.ranks import LaunchOptions
+from labkit.shards.result import ShardMap
+
+_WIDTH = 24
+
+
+class _Attention(nn.Module):
+    def __init__(self, fused: bool) -> None:
+        super().__init__()
+        self.fused = fused
+        if fused:
+            self.qkv = nn.Linear(8, 3 * _WIDTH)
+        else:
+            self.q, self.k, self.v = (nn.Linear(8, _WIDTH, bias=False) for _ in range(3))
+            self.q_gain = nn.Parameter(torch.ones(2))
+        self.out = nn.Linear(_WIDTH, 8)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        projected = self.qkv(x).chunk(3, dim=-1) if self.fused else (self.q(x), self.k(x), self.v(x))
+        q, k, v = (each.unflatten(-1, (-1, 2)).transpose(1, 2) for each in projected)
+        if not self.fused:
+            q = F.rms_norm(q, (2,), self.q_gain, eps=0.1)
+        y: torch.Tensor = self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return y
+
+
+def _model(answer: Any, fused: bool) -> nn.Module:
+    """The pretrained layer as `answer` returns it, or as it is if there is no answer."""
+    torch.manual_seed(0)
+    model = _Attention(fused).to(labkit.device())
+    model = model if answer is None else answer(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Your function has to return the model, and it returned {type(model).__name__}.")
+    return model
+
+
+def _batches() -> torch.Tensor:
+    """Three steps of two batches, each with its inputs and targets."""
+    return torch.randn(3, 2, 2, 4, 5, 8, generator=torch.Generator().manual_seed(0)).to(labkit.device())
+
+
+def _train(answer: Any, fused: bool) -> Iterator[tuple[nn.Module, torch.Tensor, torch.Tensor]]:
+    model = _model(answer, fused)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False)
+    for batches in _batches():
+        optimizer.zero_grad()
+        for inputs, targets in batches:
+            x = inputs.clone().requires_grad_()
+            output = model(x)
+            F.mse_loss(output, targets).backward()
+        optimizer.step()
+        yield model, x, output.detach()
+
+
+def _shards(answer: Any, fused: bool) -> ShardMap:
+    return labkit.shard_map(_model(answer, fused))
+
+
+def _require_sharded(answer: Any, fused: bool, options: LaunchOptions) -> None:
+    shards = labkit.launch(_shards, answer, fused, **options)[0]
+    for layer in ("qkv", "out") if fused else ("q", "k", "v", "out"):
+        pieces = [piece for piece in shards.pieces if piece.name == f"{layer}.weight"]
+        require(pieces, f"The model has to keep its layer `{layer}`.", shards)
+        split = all(piece.engine == "dtensor" and piece.local_shape != piece.shape for piece in pieces)
+        require(split, f"`{layer}.weight` has to be sharded by tensor parallelism.", shards)
+
+
+def parallelize_fused(model: nn.Module) -> nn.Module:
+    with torch.no_grad():
+        for tensor in model.get_submodule("qkv").parameters():
+            by_rank = tensor.unflatten(0, (3, dist.get_world_size(), -1)).transpose(0, 1)
+            tensor.copy_(by_rank.flatten(0, 2))
+    return parallelize_module(model, labkit.mesh(), {"qkv": ColwiseParallel(), "out": RowwiseParallel()})
+
+
+def _stays_local(answer: Any) -> bool:
+    model = _model(answer, fused=True)
+    features = model.get_submodule("qkv")(_batches()[0, 0, 0])
+    return not isinstance(features, DTensor) and bool(features.shape[-1] < 3 * _WIDTH)
+
+
+def _behaviour(answer: Any = None) -> Iterator[dict[str, torch.Tensor]]:
+    """What the layer computes, in whatever order it keeps its rows."""
+    for model, x, output in _train(answer, fused=True):
+        yield {"output": output, "input": x, "out.bias": model.get_parameter("out.bias")}
+
+
+def _judge_fused(answer: Any, options: LaunchOptions) -> str:
+    _require_sharded(answer, True, options)
+    require(
+        all(labkit.launch(_stays_local, answer, **options)),
+        "`qkv` has to return this rank's features as a plain tensor. Splitting the whole output costs an all-gather.",
+    )
+    require_equal(_behaviour, _behaviour, options, answer)
+    return (
+        "Each rank has the queries, keys and values of its own heads, and the layer trains like one process."
+    )
+
+
+def parallelize_normed(model: nn.Module) -> nn.Module:
+    def add_up(grad: torch.Tensor) -> torch.Tensor:
+        total = grad.clone()
+        dist.all_reduce(total)
+        return total
+
+    model.get_parameter("q_gain").register_hook(add_up)
+    plan = {name: ColwiseParallel() for name in ("q", "k", "v")}
+    return parallelize_module(model, labkit.mesh(), {**plan, "out": RowwiseParallel()})
+
+
+def _trained(answer: Any = None) -> Iterator[nn.Module]:
+    for model, _, _ in _train(answer, fused=False):
+        yield model
+
+
+def _judge_gain(answer: Any, options: LaunchOptions) -> str:
+    _require_sharded(answer, False, options)
+    diff = labkit.compare(_trained, answer, reference=lambda _: _trained(), **options)
+    gain = next((row.verdict for row in diff.rows if (row.name, row.what) == ("q_gain", "grad")), None)
+    require(gain != "unsynced", "The ranks disagree about the gradient of `q_gain`.", diff)
+    require(gain == "match", "The gradient of `q_gain` is not that of one process over both batches.", diff)
+    require(diff.ok, "It runs, but it does not equal one process.", diff)
+    return "The gain gets the gradient of all twelve heads, and the layer trains like one process."
+
+
+EXERCISES = [
+    Exercise(
+        "fused-heads",
+        _judge_fused,
+        (
+            "Each rank gets one run of the 72 rows, and `chunk(3)` takes its thirds for queries, keys and values. "
+            "What would have to be in that run?",
+            "Reorder the rows before `parallelize_module`: rank 0's queries, keys and values, then rank 1's, and so "
+            "on. The bias has the same rows.",
+            "`tensor.unflatten(0, (3, dist.get_world_size(), -1))` indexes the rows by projection, then by rank. "
+            "Swap those two dimensions, and flatten again.",
+        ),
+        parallelize_fused,
+        "Each rank's shard is now a small fused projection for its own heads, and those are the heads whose columns "
+        "of `out` it holds. The order depends on the world size, so undo it before you save a checkpoint.",
+    ),
+    Exercise(
+        "shared-gain",
+        _judge_gain,
+        (
+            "All ranks have the same rows. Do they apply `q_gain` to the same heads?",
+            "Each rank's gradient is one term of a sum, and `q_gain` is a plain tensor, so nothing adds them up.",
+            "`register_hook` sees each backward's gradient before it is added to `.grad`, and can return another. "
+            "Reducing `.grad` itself would count the first batch again.",
+        ),
+        parallelize_normed,
+        "Between a column-wise and a row-wise layer each rank works on its own heads, so a weight that they share has "
+        "a partial gradient there. It takes a sum and not a mean: the heads are terms of one loss.",
+    ),
+]
