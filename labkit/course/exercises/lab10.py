@@ -1,0 +1,177 @@
+"""Lab 10: each parameter has one owner, and the ranks agree on whether it has a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+import labkit
+from labkit.course.exercises.exercise import Exercise, require
+from labkit.course.exercises.judging import require_equal, require_sharded
+from labkit.ranks import LaunchOptions
+from labkit.shards.result import ShardMap
+
+_BUDGET = 200  # parameters in one unit
+# By step, the experts among which the sorted batch is divided. Expert 3 starts idle, and the others rest later.
+_IN_USE = ((0, 1, 2), (1, 3), (0, 2, 3), (0, 1))
+
+
+class Half(nn.Module):
+    """The same as in the notebook, as is `Translator`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(12, 8)
+        self.layers = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, 8))
+
+    def forward(self, tokens: torch.Tensor, context: torch.Tensor | float = 0) -> torch.Tensor:
+        output: torch.Tensor = self.layers(self.embed(tokens) + context)
+        return output
+
+
+class Translator(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder, self.decoder = Half(), Half()
+        self.decoder.embed.weight = self.encoder.embed.weight
+
+    def forward(self, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.decoder(target, self.encoder(source))
+        return output
+
+
+def sharded_translator() -> nn.Module:
+    model = Translator().to(labkit.device())
+    return FSDP(model, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}), device_id=labkit.device())
+
+
+def _built(build: Any) -> nn.Module:
+    torch.manual_seed(0)
+    model = build()
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"sharded_translator has to return the model, and it returned {type(model).__name__}."
+        )
+    return model
+
+
+def _unsharded() -> nn.Module:
+    return Translator().to(labkit.device())
+
+
+def _shards_of(build: Any) -> ShardMap:
+    return labkit.shard_map(_built(build))
+
+
+def _train_translator(build: Any) -> Iterator[nn.Module]:
+    model = _built(build)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for batch in torch.randint(12, (3, 60, 2), generator=torch.Generator().manual_seed(0)):
+        optimizer.zero_grad()
+        model(*labkit.split(batch).to(labkit.device()).unbind(1)).square().mean().backward()
+        optimizer.step()
+        yield model
+
+
+def _judge_translator(answer: Any, options: LaunchOptions) -> str:
+    shards = labkit.launch(_shards_of, answer, **options)[0]
+    copies = {piece.name for piece in shards.pieces if piece.name.endswith("embed.weight")}
+    require(len(copies) < 2, "The shared embedding has become two tensors, which will train apart.", shards)
+    require_sharded(shards)
+    require_equal(_train_translator, partial(_train_translator, _unsharded), options, answer)
+    largest = max(unit.numel for unit in shards.units)
+    require(largest <= _BUDGET, f"One unit holds {largest} parameters, and the limit is {_BUDGET}.", shards)
+    return f"The embedding is one tensor, the largest unit holds {largest} parameters, and it equals one process."
+
+
+def take_step(experts: nn.ModuleList, choice: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
+    counts = torch.bincount(choice, minlength=len(experts))
+    dist.all_reduce(counts)
+    for expert, count in zip(experts, counts, strict=True):
+        if count == 0:
+            expert.zero_grad(set_to_none=True)
+    optimizer.step()
+
+
+class _Mixture(nn.Module):
+    def __init__(self, skip_idle: bool) -> None:
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(4))
+        self.skip_idle = skip_idle
+
+    def forward(self, x: torch.Tensor, choice: torch.Tensor) -> torch.Tensor:
+        update = torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            chosen = choice == index
+            if chosen.any() or not self.skip_idle:
+                update[chosen] = expert(x[chosen])
+        return x + update.tanh()
+
+
+def _train_mixture(answer: Any) -> Iterator[nn.Module]:
+    model = _Mixture(skip_idle=answer is None).to(labkit.device())
+    if answer:
+        fully_shard(model, mesh=labkit.mesh())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=0.5)
+    for step, in_use in enumerate(_IN_USE):
+        rows = torch.randn(60, 8, generator=torch.Generator().manual_seed(step))
+        choice = torch.tensor(in_use).repeat_interleave(60 // len(in_use))
+        rows, choice = (part.to(labkit.device()) for part in labkit.split((rows, choice)))
+        optimizer.zero_grad()
+        model(rows, choice).square().mean().backward()
+        if answer:
+            answer(model.experts, choice, optimizer)
+        else:
+            optimizer.step()
+        yield model
+
+
+def _judge_step(answer: Any, options: LaunchOptions) -> str:
+    diff = labkit.compare(partial(_train_mixture, answer), reference=partial(_train_mixture, None), **options)
+    if first := diff.first:
+        index = int(first.name.split(".")[1])
+        why = (
+            "got tokens on some rank, and was not updated as in one process. Every rank holds a shard of it"
+            if index in _IN_USE[first.step]
+            else "got no token on any rank, and the optimizer moved it all the same"
+        )
+        require(False, f"At step {first.step}, expert {index} {why}.", diff)
+    return "Idle experts rest and the others train: weights equal one process over four steps of AdamW."
+
+
+EXERCISES = [
+    Exercise(
+        "shared-vocabulary",
+        _judge_translator,
+        (
+            "Which is the smallest module that contains both uses of the embedding?",
+            "The root has to own the embedding, so neither half can be a unit. Something inside them can.",
+            "Make each `nn.Linear` a unit. That also separates the frozen layers from the trained ones.",
+        ),
+        sharded_translator,
+        "A unit owns what lies below it and in no smaller unit. With the layers taken, the root is left with "
+        "both ends of the tie and nothing else. Each unit is all frozen or all trained, so `use_orig_params` "
+        "is no longer needed.",
+    ),
+    Exercise(
+        "idle-expert",
+        _judge_step,
+        (
+            "An optimizer skips a parameter whose `.grad` is `None`.",
+            "An expert that is idle here may be busy elsewhere, and this rank still has to update its shard of it.",
+            "Count the rows of each expert with `torch.bincount`, all-reduce the counts, and drop the gradients "
+            "of the experts whose count is zero.",
+        ),
+        take_step,
+        "The zeros were there so that the ranks' buffers line up, and after the reduction they have done their "
+        "job. Whether an expert was idle is a fact about the whole batch, so the ranks have to settle it together.",
+    ),
+]
