@@ -62,9 +62,8 @@ class Trainer:
         self.distribute()
         decay = [p for p in model.parameters() if p.ndim >= 2]
         rest = [p for p in model.parameters() if p.ndim < 2]
-        self.optimizer = torch.optim.AdamW(
-            [{"params": decay}, {"params": rest, "weight_decay": 0.0}], lr=0.01
-        )
+        self.optimizer = torch.optim.AdamW(decay, lr=0.01)
+        self.optimizer.add_param_group({"params": rest, "weight_decay": 0.0})
 
     def distribute(self) -> None:
         pass

@@ -88,7 +88,7 @@ def test_keeping_the_norms_whole_and_in_sync_passes(desk):
     ("change", "why"),
     [
         ({"width": 8}, "9 weights"),
-        ({"shard": RIGHT["shard"] + "\n    mesh.size()" * 8}, "16 lines"),
+        ({"shard": RIGHT["shard"] + "\n    mesh.size()" * 7}, "16 lines"),
         ({"steps": 2}, "it takes 2"),
         ({"seed": "dist.get_rank()"}, "different weights"),
         ({"value": 1.0}, "the same input"),
