@@ -88,7 +88,7 @@ def times_scale(value):
 
 def test_a_cached_function_travels_and_its_cache_lasts():
     with labkit.Group() as group:
-        group.run(times_scale, 3)
+        group.run(lambda: times_scale(3))
         assert group.run(lambda: (times_scale(3), times_scale.cache_info().hits))[0] == (6, 1)
 
 
