@@ -33,6 +33,8 @@ class Step:
         seen = [manifest.seen for side in sides for manifest in side.manifests.values()]
         self.tolerances = Tolerances(sides[0].tensors, seen, number, rtol, atol)
         self._updated = any(each.updates for each in seen)
+        single, spread = (max((m.seen.updates for m in side.manifests.values()), default=0) for side in sides)
+        self._resumed = single > max(spread, 1)  # the ranks join a run that the reference took from its start
 
     def rows(self, keeper: Keeper) -> list[Row]:
         """A row for each tensor of either side."""
@@ -50,6 +52,8 @@ class Step:
 
     def different_starts(self, rows: list[Row]) -> list[str]:
         """The weights that depart in these rows and did so before they were first used."""
+        if self._resumed:
+            return []
         suspects = [row for row in rows if row.what == "param" and row.verdict != "match" and row.max_abs]
         names = {row.name for row in suspects}
         verdicts = {}

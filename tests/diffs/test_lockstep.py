@@ -150,3 +150,16 @@ def test_bad_input_says_what_to_change(fn, options, error, message):
 def test_an_unpicklable_argument_is_counted_as_the_user_wrote_it():
     with pytest.raises(TypeError, match="rgument 2"):
         labkit.compare(max, 1, threading.Lock(), reference=max)
+
+
+def test_a_resumed_run_is_not_said_to_start_from_other_weights():
+    def run(resumed):
+        weight = torch.nn.Parameter(torch.full((4,), 8.0 if resumed else 10.0))
+        optimizer = torch.optim.SGD([weight], lr=0.5 if resumed else 1.0)
+        for _ in range(1 if resumed else 3):
+            weight.grad = torch.ones(4)
+            optimizer.step()
+        return torch.nn.ParameterList([weight])
+
+    diff = labkit.compare(run, True, reference=lambda _: run(False))
+    assert diff.first.what == "param" and diff.notes == []
