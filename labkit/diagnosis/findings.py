@@ -46,6 +46,7 @@ class Sighting:
     # "unless withdrawn": if the rank never posts `Withdrawn` for its kind afterwards.
     counts: str = "always"
     when: float = field(default_factory=time.time)
+    apart_from: Sequence[str] = ()  # kinds that are neither its cause nor its effect, whatever they explain
 
 
 @dataclass(frozen=True)

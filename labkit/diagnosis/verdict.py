@@ -79,6 +79,8 @@ def _merged(sightings: list[Sighting]) -> list[Sighting]:
 
 
 def _follows(effect: Sighting, cause: Sighting) -> bool:
+    if cause.kind in effect.apart_from or effect.kind in cause.apart_from:
+        return False
     related = not (effect.names and cause.names) or bool(set(effect.names) & set(cause.names))
     if effect.kind == cause.kind:  # two causes of one kind are two faults only if they touch different things
         return cause.when < effect.when and related

@@ -64,7 +64,10 @@ class AutogradCut(Check):
         )  # the tensor in the graph whose very values it has
         self._delivered: ByTensor[_Cut] = ByTensor()
         self._nodes: dict[int, _Cut] = {}
-        self._reduced: set[int] = set()
+        self._reduced: dict[
+            int, set[int]
+        ] = {}  # the reduced nodes that each is, or is a plain multiple or sum of
+        self._n_ranks = 0
         self._sent = False
 
     def communication(self, call: Communication) -> None:
@@ -78,7 +81,7 @@ class AutogradCut(Check):
             for tensor in in_graph:
                 number = graph.number_of(tensor) or 0
                 self._nodes[number] = _Cut(self._describe(call, "treats it as if nothing had happened"))
-                self._reduced.add(number)
+                self._reduced[number], self._n_ranks = {number}, len(call.ranks)
         elif live or call.op == "recv":
             own = (
                 call.outputs[call.ranks.index(dist.get_rank())]
@@ -100,6 +103,9 @@ class AutogradCut(Check):
                 self._detached[result] = first
             elif name in _KEEPS_VALUES and (source := self._detached.get(first)) is not None:
                 self._detached[result] = source
+        if self._reduced and isinstance(result, torch.Tensor) and self._keeps_gradients(operation):
+            terms = (self._reduced.get(before, ()) for before in graph.numbers_before(result))
+            self._reduced.setdefault(graph.number_of(result) or 0, set()).update(*terms)
         cut = (
             next(filter(None, map(self._delivered.get, operation.tensors)), None) if self._delivered else None
         )
@@ -117,6 +123,15 @@ class AutogradCut(Check):
                 elif tensor.is_floating_point():
                     self._delivered[tensor] = cut
 
+    def _keeps_gradients(self, operation: Operation) -> bool:
+        """Would its backward be the same without the reduction? Dividing by the ranks, or by a count, relies on it."""
+        name, other = operation.name.strip("_").removeprefix("r").removeprefix("i"), operation.args[-1:]
+        if name in ("div", "truediv"):
+            return all(isinstance(each, int | float) and each != self._n_ranks for each in other)
+        if name == "mul":
+            return sum(tensor.requires_grad for tensor in operation.tensors) == 1
+        return name in ("add", "sub", "neg", "float", "to", "clone")
+
     def backward(self, roots: Sequence[torch.Tensor], depth: int) -> None:
         if depth:
             return
@@ -124,7 +139,10 @@ class AutogradCut(Check):
         if not (self._nodes or self._delivered or self._sent):
             return
         # Reducing the loss itself, just before backward, changes its value and no gradient.
-        harmless = self._reduced & {graph.number_of(root) for root in roots}
+        numbers = (graph.number_of(root) for root in roots)
+        harmless = {
+            each for number in numbers if number is not None for each in self._reduced.get(number, ())
+        }
         cuts = [
             self._nodes[number]
             for number in sorted(graph.numbers_behind(roots) & self._nodes.keys() - harmless)

@@ -17,6 +17,7 @@ Owner = tuple[nn.Module, str]
 _FIXES = {
     "wrapping": "Keep every module that shares the tensor in one unit, for instance by leaving them all to the root.",
     "to_empty": "Tie the weights again after to_empty, and before building the optimizer.",
+    "loading with assign=True": "Tie the weights again after load_state_dict(assign=True), and before wrapping.",
     "parallelizing": "Give both modules the same placement, and tie the weights again after parallelize_module.",
 }
 
@@ -42,6 +43,9 @@ class BrokenTie(Check):
 
     def emptying(self, module: nn.Module) -> None:
         self._remember(module, "to_empty")
+
+    def assigning(self, module: nn.Module) -> None:
+        self._remember(module, "loading with assign=True")
 
     def registered(self, module: nn.Module, name: str, value: Any) -> None:
         if isinstance(value, DTensor):

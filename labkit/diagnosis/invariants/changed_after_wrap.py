@@ -110,7 +110,8 @@ class ChangedAfterWrap(Check):
         known = self._at_wrapping.get(unit, set())
         for module, name, param in units.parameters_of(unit.module) if known and self._lines else ():
             if (module, name) not in known and param.requires_grad and not units.slot_of(param):
-                yield module, name, "added"
+                replaces = units.name_of(module, name) in {slot.name for slot in unit.slots}
+                yield module, name, "replaced" if replaces else "added"
         for slot in unit.slots:
             if change := unit.change(slot):
                 yield slot.module, slot.attribute, change

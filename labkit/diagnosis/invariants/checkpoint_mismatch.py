@@ -33,11 +33,38 @@ class CheckpointMismatch(Check):
             weakref.WeakKeyDictionary()
         )
         self._left: dict[str, places.Frame | None] = {}  # optimizer state that a load passed over
+        self._saved: nn.Module | None = None  # whose state dict was taken last
+        self._unapplied: dict[units.LiveUnit, Sighting] = {}
+
+    def model_saved(self, module: nn.Module) -> None:
+        self._saved = module
+
+    def _read_into_copies(self, requested: set[str]) -> None:
+        """FSDP1's state dict is a copy of its weights. The other engines' are the weights themselves."""
+        mine = [unit for unit in units.units if units.top_of(unit.wrapper) is self._saved]
+        mine = [unit for unit in mine if unit.engine == "fsdp1" and len(unit.replicas) < len(unit.peers)]
+        names = [slot.name for unit in mine for slot in unit.slots]
+        if names and all(
+            any(f".{key}".endswith(f".{name}") for key in requested) for name in names[:_SAMPLED]
+        ):
+            sighting = self.sighting(
+                "dcp.load read {names} into a state dict, which under FSDP1 is a copy. It was never applied, "
+                "so the model runs with the weights that it had before.",
+                "After dcp.load, pass the state dict to set_model_state_dict or load_state_dict.",
+                _LAB,
+                names,
+            )
+            self._unapplied = dict.fromkeys(mine, sighting)
+
+    def enter(self, unit: units.LiveUnit, inputs: Any) -> None:
+        if sighting := self._unapplied.pop(unit, None):
+            self.say(sighting)
 
     def blank_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._blank[optimizer] = places.caller()
 
     def checkpoint_read(self, saved: set[str], requested: set[str]) -> None:
+        self._read_into_copies(requested)
         prefixes = tuple(
             {key.partition("param_groups")[0] + "state." for key in requested if "param_groups" in key}
         )
@@ -57,6 +84,7 @@ class CheckpointMismatch(Check):
         self._compare_shards("optimizer state", moments)
 
     def model_loaded(self, module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
+        self._unapplied.clear()
         plain = {_WRAPPERS.sub("", key): key for key in unexpected}
         if lost := [key for key in missing if _WRAPPERS.sub("", key) in plain]:
             self.report(
@@ -68,7 +96,7 @@ class CheckpointMismatch(Check):
                 _LAB,
                 [_WRAPPERS.sub("", key) for key in lost],
             )
-        elif module is units.top_of(module):
+        elif module is units.top_of(module) and not missing:
             own = set(map(id, module.parameters()))
             self._compare_shards(
                 "weights", ((names[0], t, t) for key, (t, names) in live_parameters().items() if key in own)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,6 +32,7 @@ _SAME_GRADIENTS = (
     "set_reduce_scatter_unused_params(True) where torch has it."
 )
 _SAME_STEPS = "Give every rank the same number of batches, or run a DDP loop inside `with model.join():`."
+_TO_LOOK = " for a state dict or summon_full_params"
 _EVALUATE = {
     "ddp": "For a forward on one rank only, call model.module under torch.no_grad(). Or evaluate on every rank.",
     "fsdp": "A sharded model needs every rank for every forward and state_dict. Run it on all, and report on one.",
@@ -71,7 +74,8 @@ class CollectiveMismatch(Check):
             self._now("")
 
     def gathered(self, unit: units.LiveUnit) -> None:
-        self.compare(("purpose", unit.peers), (f"gathers {unit_label(unit)}", (unit.label,), None))
+        purpose = f"gathers {unit_label(unit)}" + _TO_LOOK * unit.summoned
+        self.compare(("purpose", unit.peers), (purpose, (unit.label,), None))
 
     def reduce(self, unit: units.LiveUnit, slots: list[Any]) -> None:
         names = tuple(slot.name for slot in slots)
@@ -102,6 +106,8 @@ class CollectiveMismatch(Check):
                 )
                 fact = next(iter(facts.values()))
                 fix, lab = (_SAME_GRADIENTS, "10_tied_frozen_unused") if one_unit else (_SAME_UNITS, _LAB)
+                if looking := [each for each in facts.values() if each.value[0].endswith(_TO_LOOK)]:
+                    fact, fix = looking[0], _EVALUATE["fsdp"]
                 yield Sighting(
                     cls.kind, message, fix, lab, names, fact.frame, ranks=list(facts), when=fact.when
                 )
@@ -141,7 +147,9 @@ class CollectiveMismatch(Check):
         message = f"{failure.message[0].upper()}{failure.message[1:]}. At that point {said}."
         names = list(dict.fromkeys(label for *_, label in now.values() if label))
         frame = places.users_frame(failure.states[suspect].stack)
-        yield Sighting(cls.kind, message, fix, _LAB, names, frame, ranks=list(now))
+        # Drift can send ranks down different branches. It does not make one evaluate alone, or run out of batches.
+        apart = ["replica-drift"] * fix.startswith((*_EVALUATE.values(), _SAME_STEPS))
+        yield Sighting(cls.kind, message, fix, _LAB, names, frame, ranks=list(now), apart_from=apart)
 
 
 def _suspect(failure: RankFailure, now: dict[int, Any]) -> tuple[int, str]:
@@ -162,7 +170,29 @@ def _suspect(failure: RankFailure, now: dict[int, Any]) -> tuple[int, str]:
         return rank, _EVALUATE["ddp" if engine == "ddp" else "fsdp"]
     if len(inside) == len(now):
         return rank, _SAME_UNITS if engine.startswith("fsdp") else _SAME_GRADIENTS
+    others = (other for other in stuck if other not in inside)
+    if (alone := next((r for r in others if _same_loop(failure, r, rank)), None)) is not None:
+        return alone, f"{_SAME_CALLS} That includes full_tensor(), a state dict and a logged metric."
     return rank, f"{_SAME_STEPS} {_SAME_UNITS}" if engine.startswith("fsdp") else _SAME_STEPS
+
+
+def _same_loop(failure: RankFailure, rank: int, training: int) -> bool:
+    """Is the rank still inside the loop over batches that another is in? Then it has not run out of them."""
+    mine, theirs = ([frame for frame in failure.states[r].stack if frame.user] for r in (rank, training))
+    for own, other in zip(mine, theirs, strict=False):
+        if own.line != other.line:
+            return own.file == other.file and own.line in _loop_around(other)
+    return False
+
+
+def _loop_around(frame: places.Frame) -> range:
+    """The lines of the innermost loop that holds this one, where its source is in a file."""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(frame.file))))
+    except SyntaxError:
+        return range(0)
+    loops = (range(n.lineno, (n.end_lineno or 0) + 1) for n in nodes if isinstance(n, ast.For | ast.While))
+    return min((lines for lines in loops if frame.line in lines), key=len, default=range(0))
 
 
 def _doing(now: tuple[str, int, str, str, str], place: str) -> str:

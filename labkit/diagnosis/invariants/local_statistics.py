@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from labkit import engines
 from labkit.diagnosis.check import Check, module_calling
 from labkit.diagnosis.findings import Evidence, Sighting
 from labkit.engines.taps import graph, units
@@ -15,6 +17,13 @@ from labkit.engines.taps.operations import Operation
 from labkit.ranks import places
 
 _LAB = "09_losses_across_ranks"
+_DIVISIONS = ("div", "truediv", "itruediv", "idiv")
+
+
+class _Mean(NamedTuple):
+    items: float  # what the sum was divided by
+    weight: float  # of one item, after any later scaling
+    frame: places.Frame | None
 
 
 class LocalStatistics(Check):
@@ -23,7 +32,7 @@ class LocalStatistics(Check):
     def __init__(self) -> None:
         super().__init__()
         self._peers: tuple[int, ...] = ()
-        self._means: dict[int, tuple[float, places.Frame | None]] = {}  # what each divided by
+        self._means: dict[int, _Mean] = {}
         self._counted = False  # the ranks have exchanged a number since the last backward
 
     def leave(self, unit: units.LiveUnit, output: Any, hooked: list[torch.Tensor]) -> None:
@@ -38,12 +47,13 @@ class LocalStatistics(Check):
             return
         if operation.name == "batch_norm":
             self._batch_norm(operation)
-        elif (
-            not result.ndim
-            and (number := graph.number_of(result)) is not None
-            and (count := _divisor(operation)) is not None
-        ):
-            self._means[number] = count, places.caller(operation.caller)
+        elif not result.ndim and (number := graph.number_of(result)) is not None:
+            before = next((each for each in graph.numbers_before(result) if each in self._means), None)
+            if before is not None and (factor := _factor(operation)) is not None:
+                mean = self._means.pop(before)  # a rank may weigh its mean by its share of the items
+                self._means[number] = mean._replace(weight=mean.weight * factor)
+            elif (count := _divisor(operation)) and count % 1 == 0:
+                self._means[number] = _Mean(count, 1 / count, places.caller(operation.caller))
 
     def _batch_norm(self, operation: Operation) -> None:
         module = module_calling(operation)
@@ -51,7 +61,7 @@ class LocalStatistics(Check):
         if operation.kwargs.get("training") and ranks > 1:
             rows = len(operation.tensors[0])
             self.report(
-                f"{{names}}: batch norm takes its statistics from this rank's {rows} rows, "
+                f"Batch norm in {{names}} takes its statistics from this rank's {rows} rows, "
                 f"not from all {ranks} ranks' batch.",
                 "If the statistics should be the whole batch's, "
                 "use nn.SyncBatchNorm.convert_sync_batchnorm before wrapping.",
@@ -63,16 +73,19 @@ class LocalStatistics(Check):
     def backward(self, roots: Sequence[torch.Tensor], depth: int) -> None:
         if self._means and not depth and not self._counted and len(self._peers) > 1:
             for number in sorted(graph.numbers_behind(roots) & self._means.keys()):
-                count, frame = self._means[number]
-                self.compare((self._peers, frame), count, frame)
+                mean = self._means[number]
+                self.compare((self._peers, mean.frame), (mean.items, mean.weight), mean.frame)
         if not depth:
             self._means, self._counted = {}, False
 
     @classmethod
     def judge(cls, evidence: Evidence) -> Iterator[Sighting]:
         for facts in evidence.facts.values():
-            if len({fact.value for fact in facts.values()}) > 1:
-                counts = ", ".join(f"{fact.value:g} on rank {rank}" for rank, fact in list(facts.items())[:4])
+            items, weights = zip(*(fact.value for fact in facts.values()), strict=True)
+            if len(set(items)) > 1 and not math.isclose(min(weights), max(weights), rel_tol=1e-4):
+                counts = ", ".join(
+                    f"{fact.value[0]:g} on rank {rank}" for rank, fact in list(facts.items())[:4]
+                )
                 first = next(iter(facts.values()))
                 yield Sighting(
                     cls.kind,
@@ -87,10 +100,20 @@ class LocalStatistics(Check):
                 )
 
 
+def _factor(operation: Operation) -> float | None:
+    """The constant by which an operation scales a scalar."""
+    name = operation.name.strip("_")
+    constants = [each for each in operation.args if not getattr(each, "requires_grad", False)]
+    if len(constants) != 1 or name not in ("mul", "rmul", "imul", *_DIVISIONS):
+        return None
+    value = float(engines.local_of(constants[0]) if isinstance(constants[0], torch.Tensor) else constants[0])
+    return 1 / value if name in _DIVISIONS and value else value
+
+
 def _divisor(operation: Operation) -> float | None:
     """What an operation that gives a scalar has divided by, if it is a mean of some kind."""
     name, args, kwargs = operation.name, operation.args, operation.kwargs
-    if name in ("div", "__truediv__") and len(args) > 1:
+    if name.strip("_") in _DIVISIONS and len(args) > 1:
         is_count = isinstance(args[1], int | float) or (args[1].numel() == 1 and not args[1].requires_grad)
         return float(args[1]) if is_count else None
     if kwargs.get("reduction", "mean") != "mean":

@@ -107,6 +107,10 @@ class MissedBackwardHook(Check):
         elif story.opaque:
             why = f"It returns a {story.opaque}, in which FSDP does not find the tensors."
             fix = "Return the tensors in a tuple, a list or a dict."
+        elif call.hooked & graph.numbers_behind(roots):
+            kept = _kept(call, roots) or "a tensor"
+            why = f"The loss uses {kept}, which is made after its output, so backward comes to that first."
+            fix = "Return every tensor that the loss uses from the unit's forward."
         else:
             why = f"The loss uses {_kept(call, roots) or 'a tensor made inside it'}, and nothing that it returned."
             fix = "Return every tensor that the loss uses from the unit's forward."

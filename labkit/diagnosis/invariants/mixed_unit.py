@@ -53,7 +53,7 @@ class MixedUnit(Check):
                 for m, name, p in units.parameters_of(module)
                 if not units.slot_of(p)
             }
-            subject = f"The flat parameter of {units.name_of(module) or 'the root unit'} has one"
+            subject = f"The flat parameter of {units.name_of(module) or 'the root unit'} needs one"
             if self._mixed(
                 {name: str(p.dtype) for name, p in own.items()}, f"{subject} dtype", _ONE_DTYPE, frame
             ):
@@ -74,7 +74,7 @@ class MixedUnit(Check):
             groups.setdefault(trait, []).append(name)
         if len(groups) > 1:
             sides = "; ".join(f"{trait}: {listed(names)}" for trait, names in groups.items())
-            self.report(f"{rule}, and they differ ({sides}).", fix, _LAB, list(traits), frame=frame)
+            self.report(f"{rule}, but they differ ({sides}).", fix, _LAB, list(traits), frame=frame)
         return len(groups) > 1
 
     def operation(self, operation: Operation) -> None:

@@ -88,6 +88,7 @@ class ReplicaDrift(Check):
         self._joins = 0
         self._steps: Counter[int] = Counter()
         self._stepped = False
+        self._closure = False  # the gradients at hand are not those that the step will use
 
     def enter(self, unit: units.LiveUnit, inputs: Any) -> None:
         if hub.grad_enabled:
@@ -126,10 +127,14 @@ class ReplicaDrift(Check):
         copy = _Copy(Print.of(replica.local), reason)
         self.compare(("copies", replica.what, replica.peers, frame and frame.place), {name: copy}, frame)
 
+    def closure(self, optimizer: torch.optim.Optimizer) -> None:
+        self._closure = True
+
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         if not type(optimizer).__name__.startswith("PostLocalSGD"):
             self._steps[id(optimizer)] += 1
             self._post(held_by(optimizer), f"at step {self._steps[id(optimizer)]}")
+        self._closure = False
 
     def finished(self) -> None:
         """A program without an optimizer has computed its gradients in order to look at them."""
@@ -156,10 +161,11 @@ class ReplicaDrift(Check):
             name = (
                 live[id(param)][1][0]
                 if id(param) in live
-                else f"the optimizer's parameter {number} {tuple(param.shape)}"
+                else f"the optimizer's parameter {number} (shape {list(param.shape)})"
             )
             grad = param.grad
-            if not (isinstance(grad, DTensor) and any(each.is_partial() for each in grad.placements)):
+            partial = isinstance(grad, DTensor) and any(each.is_partial() for each in grad.placements)
+            if not partial and not self._closure:
                 values = None if grad is None else Print.of(engines.local_of(grad))
                 copies.setdefault(("gradients", peers), {})[name] = _Copy(values, reason, frame, moment)
             if not self._joins:

@@ -6,6 +6,7 @@ when a flattened shape decides the optimizer's groups or makes the run fail.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
@@ -13,10 +14,11 @@ from types import FrameType
 import torch
 from torch.distributed.tensor import DTensor
 
-from labkit.diagnosis.check import Check, live_parameters, memory_of
+from labkit.diagnosis.check import Check, live_parameters, memory_of, module_calling
 from labkit.diagnosis.findings import Evidence, Sighting
 from labkit.engines.taps import units
 from labkit.engines.taps.communication import Communication
+from labkit.engines.taps.identity import ByTensor
 from labkit.engines.taps.operations import Operation, tensors_in
 from labkit.ranks import places
 
@@ -50,6 +52,7 @@ class ShardAsWhole(Check):
         self._measured: Sighting | None = None
         self._shapes: dict[units.Slot, Sighting] = {}
         self._factor: float | None = None
+        self._local: ByTensor[bool] = ByTensor()  # computed from a measure of shards
 
     def backward_done(self, depth: int) -> None:
         self._shards, self._measured, self._factor = {}, None, None
@@ -61,11 +64,16 @@ class ShardAsWhole(Check):
         self._measured = None
 
     def operation(self, operation: Operation) -> None:
+        if operation.error is not None and operation.name in ("view", "reshape"):
+            self._reshaped(operation)
+        if self._measured and any(map(self._local.get, operation.tensors)) and operation.name not in _SCALES:
+            self._follow(operation)
         if not self._shards or operation.name not in (*_MEASURES, *_SCALES) or not operation.args:
             return
         targets = list(tensors_in(operation.args[0]))
         plain = [tensor for tensor in targets if not isinstance(tensor, DTensor)]
         if operation.name in _MEASURES and any(memory_of(tensor) in self._shards for tensor in plain):
+            self._follow(operation)
             self._measured = self._measured or self.sighting(
                 "The gradients of {names} are scaled by a factor that each rank took from its own shards alone",
                 _CLIP,
@@ -80,17 +88,48 @@ class ShardAsWhole(Check):
         ):
             factor = operation.args[1] if len(operation.args) > 1 else None
             if isinstance(factor, torch.Tensor) and not isinstance(factor, DTensor) and factor.numel() == 1:
-                self.say(
-                    replace(self._measured, message=f"{self._measured.message}, here {factor.item():.4g}.")
-                )
+                self._factor = float(factor)
+                if self._local.get(factor):
+                    self.say(
+                        replace(self._measured, message=f"{self._measured.message}, here {self._factor:.4g}.")
+                    )
             elif isinstance(factor, float):
                 self._factor = factor
+
+    def _follow(self, operation: Operation) -> None:
+        for tensor in tensors_in(operation.result):
+            self._local[tensor] = True
+
+    def _reshaped(self, operation: Operation) -> None:
+        """A layer's output is split over the ranks, and its parent asks for the shape of the whole."""
+        module, held = module_calling(operation), operation.tensors[0]
+        sizes = [
+            n for each in operation.args[1:] for n in (each if isinstance(each, tuple | list) else [each])
+        ]
+        if module is None or not all(isinstance(size, int) for size in sizes):
+            return
+        if names := [
+            units.name_of(child)
+            for child in module.children()
+            if isinstance(weight := getattr(child, "weight", None), DTensor)
+            and weight.placements[-1].is_shard(0)
+            and held.numel() * weight.device_mesh.shape[-1] == math.prod(sizes)
+        ]:
+            self.report(
+                f"A tensor of shape {tuple(held.shape)}, this rank's share of what {{names}} computed, is given the "
+                f"shape of the whole, {tuple(sizes)}.",
+                "Divide the number of heads or features by the size of the mesh, or write -1 for it.",
+                "12_tensor_parallel",
+                names,
+                frame=places.caller(operation.caller),
+                counts="failure",
+            )
 
     def shape_read(self, slot: units.Slot, caller: FrameType) -> None:
         if slot not in self._shapes or not slot.unit.has_run:
             self._shapes[slot] = self.sighting(
                 "The shape of {names} is read while FSDP1 has flattened "
-                f"it to one dimension; it is really {slot.shape}.",
+                f"it to one dimension ({slot.name} is really {slot.shape}).",
                 "Read shapes, choose parameter groups and initialise before wrapping, "
                 "or under FSDP.summon_full_params.",
                 _LAB,

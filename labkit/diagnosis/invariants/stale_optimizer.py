@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from labkit.diagnosis.check import Check, held_by, live_parameters
 from labkit.engines.taps import units
@@ -22,6 +23,7 @@ class StaleOptimizer(Check):
         self._homes: ByTensor[tuple[weakref.ref[nn.Module], str, str]] = (
             ByTensor()
         )  # module, attribute, successor's maker
+        self._owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # of any parameter, by its id
         self._built: weakref.WeakKeyDictionary[torch.optim.Optimizer, places.Frame | None] = (
             weakref.WeakKeyDictionary()
         )
@@ -33,8 +35,12 @@ class StaleOptimizer(Check):
         self._remember(module, "to_empty")
 
     def registered(self, module: nn.Module, name: str, value: Any) -> None:
-        if self._built and isinstance(value, nn.Parameter):
-            self._remember(module, "an assignment or parallelize_module")
+        if isinstance(value, nn.Parameter):
+            self._owners[id(value)] = weakref.ref(module), name
+            if self._built:
+                self._remember(
+                    module, "parallelize_module" if isinstance(value, DTensor) else "an assignment"
+                )
 
     def _remember(self, root: nn.Module, by: str) -> None:
         held = self._held()
@@ -72,6 +78,27 @@ class StaleOptimizer(Check):
                 "first forward.",
                 "08_optimizers",
                 list(stale),
+                frame=self._built.get(optimizer),
+            )
+        elif len(dead) == sum(param.requires_grad for param in params) and any(map(self._has_owner, dead)):
+            self._another_models(optimizer, [pair for key, pair in live.items() if key not in held])
+
+    def _has_owner(self, param: torch.Tensor) -> bool:
+        """Is it a module's parameter, and not a master copy that is given its gradient during the step?"""
+        reference, name = self._owners.get(id(param)) or (lambda: None, "")
+        return getattr(reference(), name, None) is param
+
+    def _another_models(
+        self, optimizer: torch.optim.Optimizer, unheld: list[tuple[torch.Tensor, list[str]]]
+    ) -> None:
+        waiting = [name for tensor, names in unheld if tensor.grad is not None for name in names]
+        if len(waiting) == sum(param.requires_grad for param in held_by(optimizer)):
+            self.report(
+                "The optimizer holds another copy of the model, which gets no gradient. The gradients go to {names}, "
+                "and no optimizer holds those.",
+                "Build the optimizer from the parameters of the very model that you call, after copying and wrapping.",
+                "08_optimizers",
+                waiting,
                 frame=self._built.get(optimizer),
             )
 

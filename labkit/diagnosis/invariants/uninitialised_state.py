@@ -83,8 +83,9 @@ class UninitialisedState(Check):
     def _report(self, held: engines.Held, operation: Operation) -> None:
         allocated = f" ({self._frame.place})" if self._frame else ""
         self.report(
-            f"{{names}}: read by {operation.name.strip('_')}, but never written since to_empty{allocated} gave it "
-            f"memory. Its {held.value.local.numel()} elements on this rank are whatever that memory held.",
+            f"{{names}}: read, but never written since to_empty{allocated} gave it memory. This "
+            f"{operation.name.strip('_')} takes whatever that memory held for the {held.value.local.numel()} elements "
+            f"of {held.name} on this rank.",
             _FIXES[held.what],
             "11_checkpoints",
             [held.name],

@@ -30,6 +30,10 @@ class Fsdp1Unit(LiveUnit):
         return bool(self.wrapper._sync_gradients)
 
     @property
+    def summoned(self) -> bool:
+        return bool(self.wrapper._handle._training_state.name == "SUMMON_FULL_PARAMS")
+
+    @property
     def saves_shards(self) -> bool:
         return bool(self.wrapper._state_dict_type.name == "LOCAL_STATE_DICT")
 

@@ -25,6 +25,7 @@ class Call:
     nodes: range
     hooked: frozenset[int]
     note: Any  # whatever the observer wants back
+    outside: bool = False  # a use after the forward, which relies on that forward's hook
 
 
 def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
@@ -43,6 +44,12 @@ def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
 def number_of(tensor: torch.Tensor) -> int | None:
     """The number of the node that made this tensor."""
     return None if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()
+
+
+def numbers_before(tensor: torch.Tensor) -> list[int]:
+    """The numbers of the nodes that made this tensor's operands, even if it was computed in place."""
+    edges = () if tensor.grad_fn is None else tensor.grad_fn.next_functions
+    return [node._sequence_nr() for node, _ in edges if node is not None]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -77,7 +84,7 @@ class Calls:
     def used_outside(self, unit: LiveUnit, result: torch.Tensor, note: Any = None) -> None:
         """Weights that a forward left gathered were used again: backward then relies on that forward's hook."""
         if (calls := self._calls.get(unit)) and (number := number_of(result)) is not None:
-            calls.append(Call(unit, range(number, number + 1), calls[-1].hooked, note))
+            calls.append(Call(unit, range(number, number + 1), calls[-1].hooked, note, outside=True))
 
     def missed(self, roots: Iterable[Any]) -> list[Call]:
         if not self._calls:
@@ -89,9 +96,20 @@ class Calls:
             entered = [call for call in calls if _any_within(ordered, call.nodes)]
             # FSDP1 prepares a unit once for all its calls, so only the one that backward meets first counts.
             missed += [
-                call for call in entered[-1 if unit.engine == "fsdp1" else 0 :] if not call.hooked & reached
+                call
+                for call in entered[-1 if unit.engine == "fsdp1" else 0 :]
+                if _passes_by(call, reached, ordered)
             ]
         return missed
+
+
+def _passes_by(call: Call, reached: set[int], ordered: list[int]) -> bool:
+    """Backward runs the newest nodes first, so what was made after the last hooked output comes before any hook."""
+    if not (hooks := call.hooked & reached):
+        return True
+    return not call.outside and _any_within(
+        ordered, range(max(max(hooks) + 1, call.nodes.start), call.nodes.stop)
+    )
 
 
 def _any_within(ordered: list[int], numbers: range) -> bool:

@@ -18,7 +18,7 @@ def install() -> None:
 
 
 def _let_go(t1: torch.Tensor, t2: torch.Tensor) -> None:
-    """`module.to` and `to_empty` swap a DTensor parameter with a new tensor, which may have no weak reference either."""
+    """`module.to` and `to_empty` swap a DTensor parameter with a new tensor, which must have no weak reference."""
     for mapping in _mappings:
         for tensor in (t1, t2):
             if isinstance(mapping._entries.get(id(tensor), (None,))[0], weakref.ref):

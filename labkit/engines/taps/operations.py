@@ -24,6 +24,7 @@ _RELAYS = (
     os.path.dirname(__file__),
     TORCH + "overrides.py",
     TORCH + "_tensor.py",
+    TORCH + "functional.py",
     TORCH + "utils/_device.py",
 )
 _ENGINES = tuple(
@@ -155,7 +156,9 @@ def _outside_use(slot: Slot, tensor: torch.Tensor, operation: Operation) -> Use 
         return None
     with torch._C.DisableTorchFunction():
         whole = not _from_shard.get(tensor) and slot.unit.is_whole(tensor)
-        if (whole and slot.unit.active) or (operation.copies and (whole or slot.unit.saves_shards)):
+        # Under `rank0_only`, the other ranks put their shards into a state dict that FSDP then empties.
+        may_copy = whole or slot.unit.saves_shards or slot.unit.summoned
+        if (whole and slot.unit.active) or (operation.copies and may_copy):
             return None
         held = tuple((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).shape)
     return Use(slot, operation, whole, held, _method(slot, operation.caller))
@@ -179,7 +182,9 @@ def _method(slot: Slot, frame: FrameType | None) -> str | None:
     while frame:
         code = frame.f_code
         if code.co_argcount and not code.co_filename.startswith((TORCH + "nn/modules/module.py", *_RELAYS)):
-            found[id(frame.f_locals.get(code.co_varnames[0]))] = code.co_name
+            first = frame.f_locals.get(code.co_varnames[0])
+            if hasattr(type(first), code.co_name):  # and not a function that is given the module
+                found[id(first)] = code.co_name
         frame = frame.f_back
     return found.get(id(slot.unit.module))
 

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, _init_utils
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
@@ -118,7 +119,13 @@ def _answers() -> dict[str, Any]:
     }
 
 
-def install(is_users: Callable[[str], bool], tell: Tell) -> None:
+def install(is_users: Callable[[str], bool], report: Tell) -> None:
+    asked: set[str] = set()
+
+    def tell(what: str, mapped: bool) -> None:
+        asked.add(what)
+        report(what, mapped)
+
     def answer_users(module: Any, name: str, answer: Callable[..., Any] | None) -> None:
         real = getattr(module, name)
 
@@ -142,6 +149,14 @@ def install(is_users: Callable[[str], bool], tell: Tell) -> None:
     for kind in (torch.cuda.Event, torch.cuda.Stream, torch.cuda.device):
         _stand_in_for(kind, is_users, tell)
     _map_arguments(tell)
+    for name in (
+        "all_gather_into_tensor",
+        "all_gather_single",
+        "reduce_scatter_tensor",
+        "reduce_scatter_single",
+    ):
+        if hasattr(dist, name):
+            _rewrite(dist, name, functools.partial(_as_nccl_takes_them, asked))
     sync_batch_norm.install(lambda: tell("SyncBatchNorm", True))
     torch.serialization.register_package(
         1, lambda _: None, lambda storage, place: storage if is_gpu(place) else None
@@ -149,6 +164,13 @@ def install(is_users: Callable[[str], bool], tell: Tell) -> None:
     os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate and Trainer would run each rank alone
     never_compile(_CpuForCuda.__torch_function__)
     _CpuForCuda(tell).__enter__()
+
+
+def _as_nccl_takes_them(asked: set[str], arguments: dict[str, Any]) -> None:
+    """NCCL reads an input's memory whether or not it is in the autograd graph. gloo raises if it is."""
+    for name in ("input", "input_tensor") if asked else ():
+        if isinstance(tensor := arguments.get(name), torch.Tensor) and tensor.requires_grad:
+            arguments[name] = tensor.detach()
 
 
 def _stand_in_for(kind: type, is_users: Callable[[str], bool], tell: Tell) -> None:
@@ -210,6 +232,12 @@ def _map_arguments(tell: Tell) -> None:
     )
     _rewrite(FullyShardedDataParallel, "__init__", fsdp)
     _init_utils._check_module_states_for_sync_module_states = lambda *_: None  # type: ignore[assignment]
+
+    def stay(handle: Any) -> Any:
+        tell("FSDP's offload_to_cpu (left off)", True)  # on the CPU it would free the only copy
+        return contextlib.nullcontext()
+
+    FlatParamHandle.to_cpu = stay  # type: ignore[method-assign, assignment]
     _rewrite(torch.autocast, "__init__", autocast)
     _rewrite(
         torch.amp.GradScaler, "__init__", replace("GradScaler", lambda it: is_gpu(it or "cuda"), device="cpu")

@@ -20,14 +20,21 @@ def install() -> None:
     tap(
         nn.Module,
         "load_state_dict",
-        after=lambda keys, module, *_, **__: hub.tell("model_loaded", module, *keys),
+        _loading,
+        lambda keys, module, *_, **__: hub.tell("model_loaded", module, *keys),
     )
+    tap(nn.Module, "state_dict", after=lambda _, module, *a, **k: hub.tell("model_saved", module))
     tap(
         torch.optim.Optimizer,
         "load_state_dict",
         after=lambda _, it, *a, **k: hub.tell("optimizer_loaded", it),
     )
     tap(DefaultLoadPlanner, "create_local_plan", after=_planned)
+
+
+def _loading(module: nn.Module, /, state_dict: Any, strict: bool = True, assign: bool = False) -> None:
+    if assign:
+        hub.tell("assigning", module)
 
 
 def _planned(plan: Any, planner: Any) -> None:

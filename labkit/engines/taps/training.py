@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from labkit.engines.taps.hub import TORCH, called_from, hub, tap
 
 _OPTIMIZER, _CHECKPOINT = TORCH + "optim/optimizer.py", TORCH + "distributed/checkpoint/"
+_JOIN = TORCH + "distributed/algorithms/join.py"  # a rank that has run out of data steps only to keep up
 _depth = 0
 
 
@@ -50,8 +51,10 @@ def _is_outermost() -> bool:
     return sum(code.co_name == "wrapper" and code.co_filename == _OPTIMIZER for code in codes) <= 1
 
 
-def _step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if _is_outermost() and not called_from(_CHECKPOINT):
+def _step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if _is_outermost() and not called_from(_CHECKPOINT, _JOIN):
+        if any(map(callable, (*args[1:], *kwargs.values()))):
+            hub.tell("closure", optimizer)
         hub.tell("step", optimizer)
 
 

@@ -72,6 +72,11 @@ class LiveUnit:
         return True
 
     @property
+    def summoned(self) -> bool:
+        """Is it gathered, or being gathered, only to be looked at?"""
+        return False
+
+    @property
     def saves_shards(self) -> bool:
         """Has the user asked for state dicts of local shards?"""
         return False
