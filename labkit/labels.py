@@ -23,5 +23,6 @@ def without_shared_start(names: Iterable[str], fits: Callable[[str], bool]) -> d
             shorter = {name: "…" + name.split(".", depth)[-1] for name in family}
             if all(fits(labels[name]) for name in family) or others & set(shorter.values()):
                 break
-            labels |= shorter
+            if len(family[0]) - len(shorter[family[0]]) > 2:  # "0." is not worth an ellipsis
+                labels |= shorter
     return labels

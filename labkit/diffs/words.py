@@ -90,7 +90,7 @@ def unsynced(what: str, ranks: Spread, pattern: Pattern, factor: float | None, w
         "grad": "Each rank kept its own gradient: nothing reduced it, or the wrapper's forward was bypassed.",
         "value": "A plain tensor claims to be the same on every rank. Reduce it first, or return a DTensor.",
         "buffer": "Each rank updates its buffers from its own batch, as BatchNorm does with its statistics.",
-    }.get(what, "Replicas drift apart when they start differently or are stepped with different gradients.")
+    }.get(what, "Replicas drift apart when their start, their gradients or their optimizer state differ.")
     if ranks.lacking:
         return Words(f"no gradient on {ranks_label(ranks.lacking)}", "some have none", cause)
     if factor == 1:

@@ -13,7 +13,7 @@ from labkit.ranks.states import Collective, Snapshot
 
 Round = Mapping[int, Snapshot]
 
-_CERTAIN_AFTER = 0.9  # seconds, when the records show that nothing can finish
+_CERTAIN_AFTER = 0.55  # seconds, when the records show that nothing can finish
 _QUIET_AFTER = 1.9  # when they agree, and only the silence tells
 _IDLE_SHARE = 0.04  # of a core; blocked ranks still poll a little
 
@@ -36,7 +36,10 @@ class Detector:
         if self._rounds and _progress(self._rounds[-1]) != _progress(now):
             self.reset()
         self._rounds = [*self._rounds[-30:], now]
-        possible = _something_can_finish(now)
+        meeting = not parked and len({now[rank].waits_in for rank in active}) == 1  # all in `new_group`, say
+        possible = _something_can_finish(now) or (
+            meeting and not any(seen.pending or seen.transfers for seen in now.values())
+        )
         if possible and not self._one_machine:  # a slow link is silent too
             return False
         window = self._window(_QUIET_AFTER if possible else _CERTAIN_AFTER)

@@ -16,7 +16,7 @@ from labkit.ranks.local import Site
 from labkit.ranks.options import Options
 from labkit.ranks.output import Output
 
-_PROBE_EVERY = 0.2
+_PROBE_EVERY = 0.15
 _ANSWER_WITHIN = 0.15
 _START_WITHIN = 300.0
 _TYPO_WAIT = 10.0

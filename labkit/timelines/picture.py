@@ -79,7 +79,7 @@ class _Picture:
         top, body, bottom = (
             0.2 + 0.23 * len(title) + 0.18 * len(remarks),
             pitch * len(self.scope.lanes) * _ROW,
-            0.75,
+            0.9,
         )
         height, left = top + body + bottom, 0.55 + 0.075 * max(map(len, self.rows))
         figure = style.figure(_WIDTH, height)

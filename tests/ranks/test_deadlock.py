@@ -174,6 +174,15 @@ def test_agreeing_records_are_a_deadlock_only_when_silent_and_on_one_machine():
     assert verdict(("all_reduce", "barrier"), one_machine=False)
 
 
+def test_ranks_that_all_wait_to_make_a_group_get_time_to_connect():
+    detector = Detector(one_machine=False)
+    rounds = [
+        dict.fromkeys((0, 1), Snapshot((), 0, "new_group", None, (), (), clock, 0, False))
+        for clock in range(6)
+    ]
+    assert not any(detector.is_deadlock(now, []) for now in rounds)
+
+
 def test_under_nccl_only_the_records_decide():
     assert verdict(("all_reduce", "broadcast"), "nccl", cpu_share=1)
     assert verdict(("all_reduce", None), "nccl", cpu_share=1)
