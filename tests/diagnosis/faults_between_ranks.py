@@ -100,9 +100,8 @@ def saving_on_rank_0(engine, fixed):
 @fault("collective-mismatch", "ddp")
 def metric_of_another_dtype(engine, fixed):
     train(wrap(Net(), engine))
-    dist.all_reduce(
-        torch.ones(2, dtype=torch.int32 if dist.get_rank() and not fixed else torch.float32)
-    )  # here
+    dtype = torch.int32 if dist.get_rank() and not fixed else torch.float32
+    dist.all_reduce(torch.ones(2, dtype=dtype))  # here
 
 
 @fault("collective-mismatch", "flat")
@@ -280,3 +279,8 @@ def no_set_epoch(engine, fixed):
         sampler.set_epoch(epoch * fixed)
         train(model, data=DataLoader(rows, 3, sampler=sampler))
         list(held_out)
+
+
+@fault("autograd-cut", "no wrapper", fixed=False)
+def columns_split_by_hand(engine, fixed):
+    gather(y := Net()(batches()[0])).mul(y.sum()).sum().backward()

@@ -254,3 +254,23 @@ def read_but_not_applied(engine, fixed):
     if fixed:
         model.load_state_dict(state)
     train(model)
+
+
+@fault("uninitialised-state", "bool", "int64", name="index")
+def index_buffer_left_empty(dtype, fixed):
+    with torch.device("meta"):
+        net = Net(lambda net, x: net.head(x)[:, net.index])  # here
+        net.register_buffer("index", torch.ones(4, dtype=getattr(torch, dtype)), persistent=False)
+    model = wrap(net, "fsdp2")
+    initialise(model.to_empty(device="cpu"))
+    if fixed:
+        net.index.fill_(1)
+    train(model)
+
+
+@fault("changed-after-wrap", "ddp", name="head.bias")
+def resized_through_data(engine, fixed):
+    net = Net()
+    model = None if fixed else wrap(net, engine)
+    net.head.weight.data, net.head.bias.data = torch.ones(6, 4), torch.ones(6)  # here
+    train(model or wrap(net, engine))

@@ -50,7 +50,10 @@ class _Cut:
 def _is_trained(tensors: Sequence[torch.Tensor | None]) -> bool:
     """Do these depend on a wrapped model's parameters, and not just on a teacher's?"""
     leaves = (getattr(node, "variable", None) for node in graph.nodes_behind(tensors))
-    return any(units.slot_of(leaf) or isinstance(leaf, DTensor) for leaf in leaves)
+    trained = (
+        DTensor if units.models() else torch.nn.Parameter
+    )  # with no wrapper, the parallelism is the user's own
+    return any(units.slot_of(leaf) or isinstance(leaf, trained) for leaf in leaves)
 
 
 class AutogradCut(Check):

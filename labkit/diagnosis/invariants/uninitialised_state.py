@@ -52,7 +52,7 @@ class UninitialisedState(Check):
         for tensor in (*module.parameters(), *module.buffers()):
             # `to_empty(recurse=False)` leaves the children's as they were
             if (local := _bytes(engines.local_of(tensor))) is not None and memory_of(tensor) not in kept:
-                local.fill_(1)
+                local.fill_(_pattern(tensor))
 
     def emptying(self, module: nn.Module) -> None:
         self._before = [engines.local_of(tensor) for tensor in (*module.parameters(), *module.buffers())]
@@ -77,7 +77,9 @@ class UninitialisedState(Check):
                 del self._unwritten[name]
             elif results and not operation.in_place and memory_of(results[0]) == memory_of(tensor):
                 self._names[results[0]] = name  # a view reads nothing yet
-            elif results and not operation.name.endswith("_like") and not operation.name.startswith("new_"):
+            elif (results or operation.error) and not (
+                operation.name.endswith("_like") or operation.name.startswith("new_")
+            ):
                 self._report(self._unwritten.pop(name), operation)
 
     def _report(self, held: engines.Held, operation: Operation) -> None:
@@ -94,13 +96,15 @@ class UninitialisedState(Check):
 
 
 def _bytes(local: torch.Tensor) -> torch.Tensor | None:
-    """A tensor's memory, unless the pattern could be a real value of its dtype."""
-    usable = (
-        local.element_size() > 1 and local.numel() and local.layout == torch.strided and not local.is_meta
-    )
+    usable = local.numel() and local.layout == torch.strided and not local.is_meta
     return local.view(-1).view(torch.uint8) if usable and local.is_contiguous() else None
 
 
 def _has_pattern(local: torch.Tensor) -> bool:
-    memory = _bytes(local)
-    return memory is not None and bool(memory[-1] == 1) and bool((memory == 1).all())
+    memory, pattern = _bytes(local), _pattern(local)
+    return memory is not None and bool(memory[-1] == pattern) and bool((memory == pattern).all())
+
+
+def _pattern(tensor: torch.Tensor) -> int:
+    """The byte to repeat. A mask full of ones is a real value."""
+    return 1 if tensor.element_size() > 1 else 0xA5

@@ -84,7 +84,8 @@ def _communicating(op: str) -> Any:
             return
         first = list(tensors_in(args[0]))
         inputs = list(tensors_in(args[1:2])) if op in _OUTPUT_FIRST.values() else first * (op != "recv")
-        has_backward = called_from(TORCH + "autograd/function.py")
+        # Not every release has a Python frame for `Function.apply`, but all turn forward-mode autograd off inside it.
+        has_backward = not torch._C._is_fwd_grad_enabled() or called_from(TORCH + "autograd/function.py")
         ranks = tuple(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
         hub.tell("communication", Communication(op, inputs, first * (op != "send"), ranks, has_backward))
 

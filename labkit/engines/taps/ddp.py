@@ -25,6 +25,8 @@ class DdpUnit(LiveUnit):
         current = slot.current
         if current is not slot.source:
             return "removed" if current is None else "replaced"
+        if tuple(current.shape) != slot.shape:
+            return f"resized to {tuple(current.shape)}"
         if current.dtype != slot.dtype and not self.wrapper.mixed_precision:
             return f"cast to {current.dtype}"
         if current.requires_grad == slot.requires_grad:
