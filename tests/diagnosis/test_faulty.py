@@ -85,3 +85,14 @@ def test_the_entry_method_is_named_and_not_a_function_that_was_given_the_model()
 
     (finding,) = labkit.diagnose(lambda: use(wrap(Net(), "fsdp2").first)).findings
     assert "came through encode()" in finding.message
+
+
+def test_running_out_of_batches_within_an_epoch_loop_is_told_to_join():
+    def program():
+        model = wrap(Net(), "ddp")
+        for _ in range(2):
+            train(model, data=batches(2 + dist.get_rank()))
+            dist.barrier()
+
+    (finding,) = labkit.diagnose(program).findings
+    assert "model.join()" in finding.fix

@@ -179,9 +179,15 @@ def _suspect(failure: RankFailure, now: dict[int, Any]) -> tuple[int, str]:
 def _same_loop(failure: RankFailure, rank: int, training: int) -> bool:
     """Is the rank still inside the loop over batches that another is in? Then it has not run out of them."""
     mine, theirs = ([frame for frame in failure.states[r].stack if frame.user] for r in (rank, training))
-    for own, other in zip(mine, theirs, strict=False):
+    for depth, (own, other) in enumerate(zip(mine, theirs, strict=False)):
         if own.line != other.line:
-            return own.file == other.file and own.line in _loop_around(other)
+            # If the other is in a loop further down, this one is over epochs.
+            deeper = (frame for frame in theirs[depth + 1 :] if frame.function != "forward")
+            return (
+                own.file == other.file
+                and own.line in _loop_around(other)
+                and not any(map(_loop_around, deeper))
+            )
     return False
 
 
