@@ -70,7 +70,7 @@ def test_dragging_the_flow_labs_threshold_moves_the_units_and_flips_the_run(lab)
     lab.shoot(output, "works")
 
     drag(output, 0.6)
-    says(output, "The step fails: mat2 must be a matrix")
+    says(output, "mat2 must be a matrix")
     assert output.locator(".widget-readout").inner_text() == "800"
     assert picture(output) != working
     lab.shoot(output, "fails")

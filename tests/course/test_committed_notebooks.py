@@ -70,6 +70,10 @@ def test_one_parameters_cell_sets_world_size_and_device(notebook):
     assert {"world_size", "device"} <= {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
+def test_no_check_or_diagnosis_broke_down(notebook):
+    assert not [text for text in texts(notebook) if re.search(r"could not (be judged|judge)|ImportError", text)]
+
+
 def test_it_was_executed_in_order(notebook):
     counts = [cell.execution_count for cell in cells(notebook, "code") if cell.source.strip()]
     assert counts == list(range(1, len(counts) + 1)), "run `make notebooks`"
