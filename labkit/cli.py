@@ -149,6 +149,12 @@ def _declare_run(commands: _Commands) -> None:
         metavar="SECONDS",
         help="fail a cell that runs for longer; 0 for no limit (default: %(default)s)",
     )
+    add(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="notebooks at once (default: 1, or 2 for the course if they fit)",
+    )
     parser.set_defaults(handler=_run)
 
 
@@ -156,12 +162,15 @@ def _run(args: argparse.Namespace) -> int:
     with _needing_dependencies():
         from labkit.course.batch import run_notebooks
 
+    if args.jobs is not None and args.jobs < 1:
+        raise UsageError(f"--jobs must be at least 1, not {args.jobs}.")
     passed = run_notebooks(
         args.notebooks,
         _parameters(args.world_size, args.device),
         output_dir=args.output_dir,
         junit=args.junit,
         cell_timeout=args.cell_timeout,
+        jobs=args.jobs,
     )
     return 0 if passed else 1
 

@@ -1,12 +1,14 @@
-"""``labkit run``: check the request, run each notebook in turn, and report."""
+"""``labkit run``: check the request, run the notebooks, and report."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from labkit.course import catalog, files, report
 from labkit.course.errors import UsageError
+from labkit.course.parallel import jobs_for_the_course, side_by_side
 from labkit.course.runner import Failure, Result, execute
 
 
@@ -17,6 +19,7 @@ def run_notebooks(
     output_dir: Path | None,
     junit: Path | None,
     cell_timeout: int,
+    jobs: int | None = None,
 ) -> bool:
     """Run the notebooks that ``names`` mean, going on after a failure. True when all of them passed."""
     with catalog.runnable_course() as course:
@@ -24,10 +27,16 @@ def run_notebooks(
         labels = [path.name if path.parent == course else str(path) for path in paths]
         outputs = _prepare_outputs(paths, output_dir, junit)
         results: list[Result] = []
+        work = [
+            (label, partial(_run_one, path, label, output, parameters, cell_timeout))
+            for path, label, output in zip(paths, labels, outputs, strict=True)
+        ]
+        # A user's own notebooks may depend on each other, and ranks on a GPU on having it to themselves.
+        jobs = jobs or (1 if names or parameters.get("device", "cpu") != "cpu" else jobs_for_the_course())
         try:
-            for path, label, output in zip(paths, labels, outputs, strict=True):
-                results.append(_run_one(path, label, output, parameters, cell_timeout))
-                print(report.describe(results[-1]), flush=True)
+            for result in side_by_side(work, jobs) if jobs > 1 else (run() for _, run in work):
+                results.append(result)
+                print(report.describe(result), flush=True)
         finally:
             if junit is not None:
                 report.write_junit(results, labels[len(results) :], junit)

@@ -146,3 +146,34 @@ def test_a_signal_ends_the_run_and_leaves_no_process(tmp_path, write_notebook, s
     wait_until(lambda: all_ended(tmp_path / "pids"))
     assert not (tmp_path / "went-on").exists()
     assert ElementTree.parse(tmp_path / "run.xml").find("testsuite").get("errors") == "2"
+
+
+def test_jobs_run_side_by_side_and_are_reported_in_order(tmp_path, write_notebook):
+    write_notebook(
+        tmp_path / "1.ipynb", "import os, time\nwhile not os.path.exists('second'): time.sleep(0.05)"
+    )
+    write_notebook(tmp_path / "2.ipynb", "open('second', 'w')", "1 / 0")
+    write_notebook(tmp_path / "3.ipynb", "pass")
+    command = [sys.executable, "-m", "labkit", "run", ".", "--jobs", "2", "--cell-timeout", "120"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    lines = [line.split() for line in done.stdout.splitlines() if line.startswith(("ok", "FAIL"))]
+    assert [(words[0], words[3]) for words in lines] == [
+        ("ok", "1.ipynb"),
+        ("FAIL", "2.ipynb"),
+        ("ok", "3.ipynb"),
+    ]
+    assert done.returncode == 1 and "cell 2: ZeroDivisionError" in done.stdout
+
+
+def test_stopping_a_run_with_jobs_leaves_no_process(tmp_path, write_notebook):
+    for folder in "ab":
+        write_notebook(tmp_path / folder / "1.ipynb", START_CHILD.format(alone=True) + "time.sleep(120)")
+    with subprocess.Popen(
+        [sys.executable, "-m", "labkit", "run", "a", "b", "--jobs", "2"], cwd=tmp_path
+    ) as process:
+        try:
+            wait_until(lambda: all((tmp_path / folder / "pids").exists() for folder in "ab"))
+        finally:
+            process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+    wait_until(lambda: all(all_ended(tmp_path / folder / "pids") for folder in "ab"))

@@ -71,7 +71,9 @@ def test_one_parameters_cell_sets_world_size_and_device(notebook):
 
 
 def test_no_check_or_diagnosis_broke_down(notebook):
-    assert not [text for text in texts(notebook) if re.search(r"could not (be judged|judge)|ImportError", text)]
+    assert not [
+        text for text in texts(notebook) if re.search(r"could not (be judged|judge)|ImportError", text)
+    ]
 
 
 def test_it_was_executed_in_order(notebook):
