@@ -134,7 +134,8 @@ class Diff(style.Drawn):
         when = f" at step {first.step}" if self.rows[-1].step else ""
         if len(departing) == 1:
             return f"{label(first)} departs{when}: {first.hint}"
-        return f"{len(departing):,} of {len(tensors):,} tensors depart, starting with {label(first)}{when}: {first.hint}"
+        share = f"{len(departing):,} of {len(tensors):,}"
+        return f"{share} tensors depart, starting with {label(first)}{when}: {first.hint}"
 
     def _table(self) -> str:
         """A line a tensor, for its first departure or else its last step."""

@@ -135,6 +135,8 @@ class Judgement:
         One element always fits, and so do two that sum to zero, as a softmax's gradients do. Each further one
         must fit by chance. A round factor such as 1.01 is evidence of its own.
         """
+        if self._pair.reference.numel == 1:
+            return not (factor == 0 or _is_round(factor) or _is_round(1 / factor))
         if abs(factor - 1) > 0.1 or _is_round(factor):
             return False
         free = self._pair.reference.numel - self._measures.left_out - 2

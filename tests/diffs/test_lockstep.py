@@ -163,3 +163,10 @@ def test_a_resumed_run_is_not_said_to_start_from_other_weights():
 
     diff = labkit.compare(run, True, reference=lambda _: run(False))
     assert diff.first.what == "param" and diff.notes == []
+
+
+def test_a_single_number_is_scaled_only_by_a_round_factor():
+    diff = labkit.compare(
+        lambda: {"third": 0.7 / 3, "other": 0.9137}, reference=lambda: {"third": 0.7, "other": 0.7}
+    )
+    assert {row.name: row.verdict for row in diff.rows} == {"third": "scaled", "other": "differs"}

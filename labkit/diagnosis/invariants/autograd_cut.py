@@ -35,8 +35,8 @@ _LETS_GO = (
     "type_as",
 )
 _FIX = (
-    "Wrap the collective in a torch.autograd.Function whose backward sends the gradients home, or use its twin in "
-    "torch.distributed.nn.functional. If no gradient is meant to flow, detach the result."
+    "Wrap the collective in a torch.autograd.Function whose backward sends the gradients home. "
+    "If no gradient is meant to flow, detach the result."
 )
 
 

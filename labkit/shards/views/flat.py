@@ -77,7 +77,7 @@ def _names(name: str, unit: Unit) -> list[str]:
     endings = [".".join(steps[first:]) for first in range(1, len(steps) - 1)]
     labels = [".".join(steps), *(f"…{e}" for e in endings if not any(o.endswith(f".{e}") for o in others))]
     module, dot, leaf = labels[-1].rpartition(".")
-    return [*labels, f"{module}.{leaf[0]}"] if dot and leaf in ("weight", "bias") else labels
+    return [*labels, f"{module}.{leaf[0]}…"] if dot and leaf in ("weight", "bias") else labels
 
 
 def _shards(sheet: Sheet, unit: Unit, holders: dict[int, set[int]], top: float) -> None:

@@ -1,0 +1,79 @@
+"""The manual's and the docstrings' examples run, and its links lead somewhere."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import labkit
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if CODE.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    module = type(sys)(f"page_{page.stem.replace('-', '_')}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.chdir(tmp_path)
+    for block in CODE.findall(page.read_text("utf-8")):
+        exec(compile(block, page.name, "exec"), vars(module))
+    for name, test in list(vars(module).items()):
+        if name.startswith("test_"):
+            test()
+
+
+@pytest.mark.parametrize("name", labkit.__all__)
+def test_a_public_names_docstring_and_its_examples(name):
+    public = getattr(labkit, name)
+    names = {"labkit": labkit, "torch": torch, "dist": torch.distributed, "nn": torch.nn}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    failed = [runner.run(test).failed for test in doctest.DocTestFinder().find(public, name, globs=names)]
+    assert public.__doc__ and not any(failed)
+    assert any(re.search(rf"`(labkit\.)?{name}\b", page.read_text("utf-8")) for page in PAGES), (
+        "not in the manual"
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https://)([^)]+)\)", page.read_text("utf-8")):
+        file, _, anchor = target.partition("#")
+        path = page.parent / file if file else page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), target
+
+
+def test_the_readme_lists_every_lab_and_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert not [
+        path.name for path in (*ROOT.glob("notebooks/*.ipynb"), *PAGES[1:]) if f"/{path.name})" not in readme
+    ]
+
+
+def test_no_submodule_shares_a_public_name_and_importing_starts_nothing():
+    assert not {path.stem for path in (ROOT / "labkit").iterdir()} & set(labkit.__all__)
+    code = "import sys, labkit; print([m for m in sys.modules if m.startswith(('torch', 'matplotlib', 'labkit.'))])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_private_torch_names_stay_in_the_engines_and_the_recorder():
+    private = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._(?!_)\w|^from torch\S* import (\w+, )*_", re.MULTILINE)
+    files = [
+        path
+        for path in ROOT.glob("labkit/**/*.py")
+        if "engines" not in path.parts and path.name != "recorder.py"
+    ]
+    assert not [path.name for path in files if private.search(path.read_text("utf-8"))]
