@@ -144,10 +144,10 @@ class Diff(style.Drawn):
             by_tensor.setdefault((row.name, row.what), []).append(row)
         rows = sorted(map(_telling, by_tensor.values()), key=lambda row: (row.verdict == "match", row.step))
         cells = [
-            [r.name, r.what, r.step, r.verdict, _number(r.max_abs), _number(r.scale), r.hint]
+            [r.name, r.what, r.step, r.verdict, *map(_number, (r.max_abs, r.tolerance, r.scale)), r.hint]
             for r in rows[:_MOST_LINES]
         ]
-        text = style.table(["name", "what", "step", "verdict", "max_abs", "scale", ""], cells)
+        text = style.table(["name", "what", "step", "verdict", "max_abs", "tolerance", "scale", ""], cells)
         rest = Counter(row.verdict for row in rows[_MOST_LINES:])
         more = ", ".join(f"{number:,} {verdict}" for verdict, number in rest.items())
         return f"{text}\n... and {rest.total():,} more in .rows: {more}" if rest else text

@@ -32,17 +32,22 @@ class RankFailure(RuntimeError):
         self.stdout: list[str] = []
         self.stderr: list[str] = []
         self._lead, self._details = lead, details
+        self._during = ""
         self._remarks: list[str] = []
         self._posts: list[list[Any]] = []  # for instruments: what each rank posted,
         self._records: list[Sequence[Collective]] = []  # and its last collectives
 
     def during(self, text: str) -> RankFailure:
         """Put a line in front that says which of several runs this was."""
-        self._lead = f"{text}\n{self._lead}"
+        self._during = text
         return self
 
+    @property
+    def _opening(self) -> str:
+        return "\n".join(filter(None, (self._during, self._lead)))
+
     def __str__(self) -> str:
-        return "\n\n".join(filter(None, (self._lead, self._details, *self._remarks)))
+        return "\n\n".join(filter(None, (self._opening, self._details, *self._remarks)))
 
     def __repr__(self) -> str:
         return f"RankFailure ({self.kind}): {self}"
@@ -52,7 +57,7 @@ class RankFailure(RuntimeError):
         return [f"\x1b[0;31mRankFailure\x1b[0m: {self}"]
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        lead = "".join(map(style.preformatted, (self._lead, *self._remarks)))
+        lead = "".join(map(style.preformatted, (self._opening, *self._remarks)))
         rest = style.preformatted(self._details) if self._details else ""
         if self.kind in ("exception", "exit") and rest:
             rest = f"<details><summary>Traceback</summary>{rest}</details>"

@@ -56,7 +56,7 @@ def check(name: str, answer: Any, /, **launch_options: Unpack[LaunchOptions]) ->
     except NotYet as verdict:
         return Checked(name, False, verdict.why, verdict.evidence)
     except RankFailure as failure:
-        return Checked(name, False, _about(failure), failure.with_traceback(None))
+        return Checked(name, False, _about(failure), failure.during("").with_traceback(None))
     except Exception as error:
         return Checked(name, False, f"Your answer could not be judged: {type(error).__name__}: {error}")
 

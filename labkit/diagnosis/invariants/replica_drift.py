@@ -132,8 +132,8 @@ class ReplicaDrift(Check):
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         if not type(optimizer).__name__.startswith("PostLocalSGD"):
-            self._steps[id(optimizer)] += 1
             self._post(held_by(optimizer), f"at step {self._steps[id(optimizer)]}")
+            self._steps[id(optimizer)] += 1
         self._closure = False
 
     def finished(self) -> None:
