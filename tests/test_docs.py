@@ -16,6 +16,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """A real module for examples to run in, as a notebook or script has."""
+    monkeypatch.setitem(sys.modules, "example", type(sys)("example"))
+    monkeypatch.chdir(tmp_path)
+    return sys.modules["example"]
+
+
 def anchors(page):
     titles = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
@@ -24,10 +32,7 @@ def anchors(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if CODE.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
-    module = type(sys)(f"page_{page.stem.replace('-', '_')}")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.chdir(tmp_path)
+def test_a_pages_examples_run_in_order(page, module):
     for block in CODE.findall(page.read_text("utf-8")):
         exec(compile(block, page.name, "exec"), vars(module))
     for name, test in list(vars(module).items()):
@@ -36,11 +41,14 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", labkit.__all__)
-def test_a_public_names_docstring_and_its_examples(name):
+def test_a_public_names_docstring_and_its_examples(name, module):
     public = getattr(labkit, name)
-    names = {"labkit": labkit, "torch": torch, "dist": torch.distributed, "nn": torch.nn}
+    vars(module).update(labkit=labkit, torch=torch, dist=torch.distributed)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-    failed = [runner.run(test).failed for test in doctest.DocTestFinder().find(public, name, globs=names)]
+    failed = []
+    for test in doctest.DocTestFinder().find(public, name):
+        test.globs = vars(module)
+        failed.append(runner.run(test, clear_globs=False).failed)
     assert public.__doc__ and not any(failed)
     assert any(re.search(rf"`(labkit\.)?{name}\b", page.read_text("utf-8")) for page in PAGES), (
         "not in the manual"

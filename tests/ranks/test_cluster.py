@@ -108,7 +108,7 @@ def test_ranks_span_the_hosts_and_report_as_they_do_locally(cluster, capsys):
         links = group.run(
             lambda: [link.laddr.ip for link in psutil.Process(engine).net_connections() if not link.raddr]
         )
-        assert links[0] == [ADDRESSES[0]]  # the store
+        assert set(links[0]) - {"127.0.0.1"} == {ADDRESSES[0]}  # the store; the engine itself uses loopback
         pids = list(group.run(os.getpid))
         with pytest.raises(labkit.RankFailure, match="ZeroDivisionError"):
             group.run(lambda: 1 / 0)
