@@ -97,14 +97,18 @@ def contest(names: list[str], n: int, rounds: int) -> None:
 
 def first_launch(n: int) -> None:
     rows = []
-    for label, first in (("after %load_ext labkit", "%load_ext labkit"), ("without it", "")):
+    for label, first, more in (
+        ("without %load_ext", "", ""),
+        ("%load_ext, import torch", "%load_ext labkit", ""),
+        ("%load_ext, import torch and FSDP", "%load_ext labkit", ", torch.distributed.fsdp"),
+    ):
         taken = []
-        for _ in range(3):
+        for _ in range(5):
             with Notebook() as notebook:
-                cells = (first, "import labkit\n" + SET_UP.format(n=n), FRESH["labkit"])
+                cells = (first, f"import labkit{more}\n{SET_UP.format(n=n)}", FRESH["labkit"])
                 taken.append([notebook.time(cell) for cell in cells])
         rows.append([label, *(seconds(statistics.median(column)) for column in zip(*taken, strict=True))])
-    print(table(["first launch", "first cell", "import torch", "launch"], rows), end="\n\n")
+    print(table(["first launch", "first cell", "imports", "launch"], rows), end="\n\n")
 
 
 def growth() -> None:

@@ -72,7 +72,7 @@ class Judgement:
             return "match", None, Words("zero up to the rounding of larger tensors")
         if self._factor is not None:
             return "scaled", self._factor, words.scaled(what, self._factor, self._world_size)
-        return "differs", None, words.differs(what, self._pair.reference, ranks, self._pattern)
+        return "differs", None, words.differs(what, self._pair, self._pattern)
 
     @cached_property
     def _pattern(self) -> Pattern:

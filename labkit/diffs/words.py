@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from labkit.diffs import layout
-from labkit.diffs.measure import Pattern
+from labkit.diffs.measure import Pair, Pattern
 from labkit.diffs.sides import Spread
 from labkit.diffs.tolerance import FLOAT32, Precision
 from labkit.style import count, ranks_label, spans
@@ -106,13 +106,17 @@ def unsynced(what: str, ranks: Spread, pattern: Pattern, factor: float | None, w
     return Words("the ranks disagree", "", cause)
 
 
-def differs(what: str, reference: Spread, ranks: Spread, pattern: Pattern) -> Words:
+def differs(what: str, pair: Pair, pattern: Pattern) -> Words:
     """Anything else: say where."""
+    reference, ranks = pair.reference, pair.ranks
     if ranks.peak == 0 and ranks.finite:
         return Words("zero on the ranks", "zero")
     if what == "param" and reference.first.moved and all(each.moved == 0 for each in ranks.entries.values()):
         advice = "A weight stays put if the optimizer holds other tensors, as one made before wrapping may."
         return Words("it moved in the reference and never on the ranks", "never moved", advice)
+    if reference.numel == 1:
+        only = next(pair.stretches())
+        return _two_numbers(only.copies[0].item(), only.reference.item())
     if said := _at_borders(ranks, pattern):
         return said
     if 0 < len(pattern.wrong_shards) < len(ranks.regions) and pattern.wrong > 1:
@@ -120,6 +124,14 @@ def differs(what: str, reference: Spread, ranks: Spread, pattern: Pattern) -> Wo
         wrong = ranks_label(rank for nth in pattern.wrong_shards for rank in holders[nth])
         return Words(f"wrong only in what is held by {wrong}", wrong)
     return Words(f"wrong in {pattern.wrong:,} of {count(reference.numel, 'element')}")
+
+
+def _two_numbers(on_ranks: complex, reference: complex) -> Words:
+    """A tensor of one element: both values, to as many digits as tell them apart."""
+    if isinstance(on_ranks, int) and isinstance(reference, int):
+        return Words(f"{on_ranks} on the ranks, {reference} in the reference")
+    digits = next((n for n in range(4, 17) if f"{on_ranks:.{n - 1}g}" != f"{reference:.{n - 1}g}"), 17)
+    return Words(f"{on_ranks:.{digits}g} on the ranks, {reference:.{digits}g} in the reference")
 
 
 def rounding(precision: Precision, step: int, relative: float) -> str:

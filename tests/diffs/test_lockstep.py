@@ -170,3 +170,16 @@ def test_a_single_number_is_scaled_only_by_a_round_factor():
         lambda: {"third": 0.7 / 3, "other": 0.9137}, reference=lambda: {"third": 0.7, "other": 0.7}
     )
     assert {row.name: row.verdict for row in diff.rows} == {"third": "scaled", "other": "differs"}
+    assert diff.row("other").hint == "0.9137 on the ranks, 0.7 in the reference"
+
+
+def test_a_single_number_is_shown_to_the_digits_that_differ():
+    def numbers(off):
+        return {
+            "near": torch.tensor(1 + off * 3e-7, dtype=torch.float64),
+            "count": torch.tensor(1234567 + off),
+        }
+
+    diff = labkit.compare(lambda: numbers(1), reference=lambda: numbers(0))
+    assert diff.row("near").hint == "1.0000003 on the ranks, 1 in the reference"
+    assert diff.row("count").hint == "1234568 on the ranks, 1234567 in the reference"
