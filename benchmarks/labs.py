@@ -1,10 +1,11 @@
-"""Each lab's time and peak memory, on two cores and on one. Linux only.
+"""Each lab's time on two cores, and its time and peak memory on one. Linux only.
 
-    python benchmarks/labs.py [LAB ...] [--world-size N] [--cores 2 1] [--offline]
+    python benchmarks/labs.py [LAB ...] [--world-size N] [--offline]
 
 Memory is the proportional set size (PSS) of `labkit run`, its kernel and every process below them, summed.
 PSS divides each shared page among the processes that map it, so forked ranks do not count torch again. It
 also leaves out the share of any other program that has the same libraries loaded: run this on a quiet machine.
+Reading it stalls the processes that are read, so the run on two cores is not sampled.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from labkit.course.errors import UsageError
 from labkit.style import count
 
 LIMIT = 1_500_000_000  # bytes; Binder gives 2 GB, and JupyterLab needs some of them
-INTERVAL = 0.1  # seconds between samples
+INTERVAL = 0.2  # seconds between samples
 OFFLINE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
@@ -38,11 +39,12 @@ class Measured:
     passed: bool
 
     @property
-    def cells(self) -> list[str]:
-        return [
-            f"{self.seconds:.0f} s" + ("" if self.passed else " **failed**"),
-            f"{self.peak / 1e6:,.0f} MB" + ("" if self.peak <= LIMIT else " **over**"),
-        ]
+    def duration(self) -> str:
+        return f"{self.seconds:.0f} s" + ("" if self.passed else " **failed**")
+
+    @property
+    def memory(self) -> str:
+        return f"{self.peak / 1e6:,.0f} MB" + ("" if self.peak <= LIMIT else " **over**")
 
 
 def total_pss(root: psutil.Process, known: set[psutil.Process]) -> int:
@@ -60,16 +62,16 @@ def total_pss(root: psutil.Process, known: set[psutil.Process]) -> int:
     return total
 
 
-def measure(command: list[str], cores: list[int]) -> Measured:
+def measure(command: list[str], cores: list[int], sampled: bool) -> Measured:
     peak, known, start = 0, set[psutil.Process](), time.perf_counter()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         with psutil.Popen(
             command, stdout=log, stderr=log, preexec_fn=lambda: os.sched_setaffinity(0, cores)
         ) as runner:
-            while runner.poll() is None:
+            while sampled and runner.poll() is None:
                 peak = max(peak, total_pss(runner, known))
                 time.sleep(INTERVAL)
-            passed = runner.poll() == 0
+            passed = runner.wait() == 0
         seconds = time.perf_counter() - start
         if not passed:
             log.seek(0)
@@ -87,18 +89,15 @@ def why_not_offline() -> str | None:
     return None if done.stdout.split() == ["lo"] else done.stderr.strip() or f"it has {done.stdout.strip()}"
 
 
-def parse(available: int) -> tuple[argparse.Namespace, list[Path]]:
+def parse() -> tuple[argparse.Namespace, list[Path]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("labs", nargs="*", metavar="LAB", help="as for labkit run (default: the whole course)")
     add("--world-size", type=int, default=2, metavar="N", help="default: %(default)s")
-    add("--cores", type=int, nargs="+", default=[2, 1], metavar="N", help="one run for each (default: 2 1)")
     add("--offline", action="store_true", help="run in a network namespace that has only loopback")
     args = parser.parse_args()
-    if not all(1 <= cores <= available for cores in args.cores):
-        parser.error(f"--cores takes numbers from 1 to {available} on this machine")
     if args.offline and (why := why_not_offline()):
         parser.error(f"--offline needs unshare, ip and the right to make namespaces: {why}")
     try:
@@ -114,17 +113,18 @@ def row(cells: list[str]) -> None:
 def main() -> int:
     if sys.platform != "linux":
         sys.exit("This benchmark needs Linux, for PSS and for pinning to cores.")
-    available = sorted(os.sched_getaffinity(0))
-    args, labs = parse(len(available))
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    args, labs = parse()
     print(f"{machine()}; world size {args.world_size}{'; loopback only' * args.offline}\n")
-    row(["Lab", *(f"{what}, {count(n, 'core')}" for n in args.cores for what in ("Time", "Peak memory"))])
-    row([":--", *["--:"] * 2 * len(args.cores)])
+    row(["Lab", f"Time, {count(len(cores), 'core')}", "Time, 1 core, sampled", "Peak memory"])
+    row([":--", "--:", "--:", "--:"])
     run = [*OFFLINE * args.offline, sys.executable, "-m", "labkit", "run", f"--world-size={args.world_size}"]
     good = True
     for lab in labs:
-        results = [measure([*run, str(lab)], available[:cores]) for cores in args.cores]
-        row([lab.stem, *(cell for result in results for cell in result.cells)])
-        good &= all(result.passed and result.peak <= LIMIT for result in results)
+        free = measure([*run, str(lab)], cores, sampled=False)
+        pinned = measure([*run, str(lab)], cores[:1], sampled=True)
+        row([lab.stem, free.duration, pinned.duration, pinned.memory])
+        good &= free.passed and pinned.passed and pinned.peak <= LIMIT
     return 0 if good else 1
 
 
