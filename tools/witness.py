@@ -11,7 +11,7 @@ def _witness() -> None:
 
     import labkit
 
-    shell, reproduce, compare = get_ipython(), labkit.reproduce, labkit.compare
+    shell, reproduce, compare, timeline = get_ipython(), labkit.reproduce, labkit.compare, labkit.timeline
     cell = [""]
     shell.events.register("pre_run_cell", lambda info: cell.__setitem__(0, info.raw_cell))
 
@@ -35,7 +35,13 @@ def _witness() -> None:
             log(diff.first.verdict, f"silent: `{diff.first.verdict}`")
         return diff
 
-    vars(labkit).update(reproduce=witnessed_reproduce, compare=witnessed_compare)
+    def witnessed_timeline(*args: Any, **options: Any) -> Any:
+        trace = timeline(*args, **options)
+        if trace.failure and trace.failure.kind == "deadlock":
+            log("deadlock", "deadlock")
+        return trace
+
+    vars(labkit).update(reproduce=witnessed_reproduce, compare=witnessed_compare, timeline=witnessed_timeline)
 
 
 _witness()
