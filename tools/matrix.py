@@ -97,7 +97,7 @@ def table() -> str:
         lines.append(
             "| " + " | ".join(text.replace("|", r"\|") for text in (lab, heading, first, *marks)) + " |"
         )
-    return "\n".join(lines) + "\n"
+    return "\n".join(dict.fromkeys(lines)) + "\n"
 
 
 def main() -> int:
