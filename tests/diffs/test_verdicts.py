@@ -97,7 +97,7 @@ def diff():
         ("scattered", "differs", "40 of 120"),
         ("nan in the reference", "differs", "10 of 120"),
         ("mask", "differs", "of 120"),
-        ("count", "differs", "1 of 1"),
+        ("count", "differs", "1000000001 on the ranks, 1000000000 in the reference"),
         ("zero", "differs", "zero on the ranks"),
         ("shard as plain", "differs", "3×10 on the ranks, 12×10"),
     ],
