@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from harness import machine
+from harness import isolate, machine
 
 from labkit.course import catalog
 from labkit.course.errors import UsageError
@@ -29,7 +28,6 @@ from labkit.style import count
 
 LIMIT = 1_500_000_000  # bytes; Binder gives 2 GB, and JupyterLab needs some of them
 INTERVAL = 0.2  # seconds between samples
-OFFLINE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 @dataclass(frozen=True)
@@ -79,16 +77,6 @@ def measure(command: list[str], cores: list[int], sampled: bool) -> Measured:
     return Measured(seconds, peak, passed)
 
 
-def why_not_offline() -> str | None:
-    """What keeps us from a network namespace whose only interface is loopback."""
-    code = "import psutil; print(*(name for name, it in psutil.net_if_stats().items() if it.isup))"
-    try:
-        done = subprocess.run([*OFFLINE, sys.executable, "-c", code], capture_output=True, text=True)
-    except OSError as error:
-        return str(error)
-    return None if done.stdout.split() == ["lo"] else done.stderr.strip() or f"it has {done.stdout.strip()}"
-
-
 def parse() -> tuple[argparse.Namespace, list[Path]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -98,8 +86,6 @@ def parse() -> tuple[argparse.Namespace, list[Path]]:
     add("--world-size", type=int, default=2, metavar="N", help="default: %(default)s")
     add("--offline", action="store_true", help="run in a network namespace that has only loopback")
     args = parser.parse_args()
-    if args.offline and (why := why_not_offline()):
-        parser.error(f"--offline needs unshare, ip and the right to make namespaces: {why}")
     try:
         return args, catalog.select(args.labs, catalog.course_dir())
     except UsageError as error:
@@ -115,10 +101,12 @@ def main() -> int:
         sys.exit("This benchmark needs Linux, for PSS and for pinning to cores.")
     cores = sorted(os.sched_getaffinity(0))[:2]
     args, labs = parse()
+    if args.offline:
+        isolate()
     print(f"{machine()}; world size {args.world_size}{'; loopback only' * args.offline}\n")
     row(["Lab", f"Time, {count(len(cores), 'core')}", "Time, 1 core, sampled", "Peak memory"])
     row([":--", "--:", "--:", "--:"])
-    run = [*OFFLINE * args.offline, sys.executable, "-m", "labkit", "run", f"--world-size={args.world_size}"]
+    run = [sys.executable, "-m", "labkit", "run", f"--world-size={args.world_size}"]
     good = True
     for lab in labs:
         free = measure([*run, str(lab)], cores, sampled=False)
