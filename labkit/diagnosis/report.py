@@ -92,10 +92,8 @@ class Report:
     def __repr__(self) -> str:
         parts = [self._summary, *map(_as_text, self.findings)]
         if self.failure:
-            parts.append(
-                "The run "
-                f"failed:\n{textwrap.indent(str(self.failure) if self._unexplained else _brief(self.failure), '  ')}"
-            )
+            told = str(self.failure) if self._unexplained else _brief(self.failure)
+            parts.append(f"The run failed:\n{textwrap.indent(told, '  ')}")
         return "\n\n".join([*parts, *(textwrap.fill(note, _WIDTH) for note in self.notes)])
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:

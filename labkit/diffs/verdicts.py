@@ -136,7 +136,7 @@ class Judgement:
         must fit by chance. A round factor such as 1.01 is evidence of its own.
         """
         if self._pair.reference.numel == 1:
-            return not (factor == 0 or _is_round(factor) or _is_round(1 / factor))
+            return not (_is_round(factor) or _is_round(1 / factor))
         if abs(factor - 1) > 0.1 or _is_round(factor):
             return False
         free = self._pair.reference.numel - self._measures.left_out - 2

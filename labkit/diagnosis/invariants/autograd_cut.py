@@ -50,9 +50,8 @@ class _Cut:
 def _is_trained(tensors: Sequence[torch.Tensor | None]) -> bool:
     """Do these depend on a wrapped model's parameters, and not just on a teacher's?"""
     leaves = (getattr(node, "variable", None) for node in graph.nodes_behind(tensors))
-    trained = (
-        DTensor if units.models() else torch.nn.Parameter
-    )  # with no wrapper, the parallelism is the user's own
+    # With no wrapper, the parallelism is the user's own.
+    trained = DTensor if units.models() else torch.nn.Parameter
     return any(units.slot_of(leaf) or isinstance(leaf, trained) for leaf in leaves)
 
 
@@ -62,14 +61,12 @@ class AutogradCut(Check):
 
     def __init__(self) -> None:
         super().__init__()
-        self._detached: ByTensor[torch.Tensor] = (
-            ByTensor()
-        )  # the tensor in the graph whose very values it has
+        # For a detached tensor, the one in the graph whose very values it has.
+        self._detached: ByTensor[torch.Tensor] = ByTensor()
         self._delivered: ByTensor[_Cut] = ByTensor()
         self._nodes: dict[int, _Cut] = {}
-        self._reduced: dict[
-            int, set[int]
-        ] = {}  # the reduced nodes that each is, or is a plain multiple or sum of
+        # The reduced nodes that each node is, or is a plain multiple or sum of.
+        self._reduced: dict[int, set[int]] = {}
         self._n_ranks = 0
         self._sent = False
 
