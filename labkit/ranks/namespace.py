@@ -7,10 +7,12 @@ to their copy lasts. A name that the ranks assigned themselves is never overwrit
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 import types
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from labkit.ranks import packing, places
@@ -41,7 +43,8 @@ class Outbound:
         sources = {name: places.source_of(name) for name in survey.filenames - self._filenames}
 
         packer = Packer()
-        packer.dump(({name: source for name, source in sources.items() if source}, len(changed)))
+        known = {name: source for name, source in sources.items() if source}
+        packer.dump((known, survey.submodules(), len(changed)))
         for name in sorted(changed, key=lambda name: (_stage(changed[name][0]), name)):
             packer.dump((name, changed[name][0]))
         packer.dump((fn, args))
@@ -92,6 +95,7 @@ class _Survey:
     def __init__(self) -> None:
         self.names: set[Name] = set()
         self.filenames: set[str] = set()
+        self.words: set[str] = set()
         self._code: dict[int, Any] = {}
 
     def take(self, value: Any, label: str) -> list[Any]:
@@ -110,7 +114,18 @@ class _Survey:
         self._code.update(data.code)
         self.names |= code.names
         self.filenames |= code.filenames | data.filenames
+        self.words |= code.words | data.words
         return data.frames()
+
+    def submodules(self) -> list[str]:
+        """Those that the caller has imported and the code can reach, as `import xml` alone does not reach `xml.dom`."""
+        values = (vars(sys.modules[module]).get(name) for module, name in self.names)
+        parents = {value.__name__ for value in values if isinstance(value, types.ModuleType)}
+        parents = {name for name in parents if not packing.travels(name)}
+        found: list[str] = []
+        while parents := {f"{name}.{word}" for name in parents for word in self.words} & sys.modules.keys():
+            found += sorted(parents)
+        return found
 
 
 def _checksum(frames: Sequence[Any]) -> int:
@@ -139,7 +154,10 @@ class Inbound:
 
     def unpack(self, frames: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]]:
         values = packing.unpack_each(frames)
-        sources, n_globals = next(values)
+        sources, submodules, n_globals = next(values)
+        for module in submodules:
+            with suppress(ImportError):  # the code may only share a word with it
+                importlib.import_module(module)
         for filename, source in sources.items():
             places.remember(filename, source)
         for _ in range(n_globals):

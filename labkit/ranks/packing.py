@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import importlib
 import io
 import marshal
 import pickle
@@ -38,6 +39,7 @@ class Packer(cloudpickle.Pickler):
         self._buffers: list[pickle.PickleBuffer] = []
         self.names: set[Name] = set()
         self.filenames: set[str] = set()
+        self.words: set[str] = set()  # every global, attribute and import that the code names
         self.classes: dict[int, type] = {}
         super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
 
@@ -47,9 +49,12 @@ class Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the filename that tracebacks need
             self.filenames.add(value.co_filename)
+            self.words |= words_in(value)
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, _CACHED) and travels(value.__module__):  # it would go by name alone
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if _is_unusual_module(value):
+            return importlib.import_module, (value.__name__,)
         if not isinstance(value, type | types.FunctionType):
             return tensors.reduce(value)
         if isinstance(value, type) and value in received_classes:
@@ -58,6 +63,8 @@ class Packer(cloudpickle.Pickler):
         name = value.__name__
         if travels(home) and vars(sys.modules[str(home)]).get(name) is value:
             self.names.add((str(home), name))  # where plain pickle will look for it
+        if isinstance(value, types.FunctionType) and _travelling_home(value) == str(home):
+            return self._without_globals(value, super().reducer_override(_stand_in(value)))
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             return reduced
@@ -68,12 +75,36 @@ class Packer(cloudpickle.Pickler):
         return reduced
 
     def _without_globals(self, function: types.FunctionType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-        home = function.__globals__.get("__name__", "")
-        if not travels(home) or vars(sys.modules[home]) is not function.__globals__:
+        if (home := _travelling_home(function)) is None:
             return reduced
         make, (code, _, *rest), (attributes, slots), *tail = reduced
         self.names.update((home, name) for name in globals_read(code))
         return make, (code, _Globals(home), *rest), (attributes, {**slots, "__globals__": {}}), *tail
+
+
+def _is_unusual_module(value: Any) -> bool:
+    """Such as `torch.backends.cudnn` and `torch.ops`, whose classes cloudpickle does not know."""
+    unusual = issubclass(type(value), types.ModuleType) and type(value) is not types.ModuleType
+    return unusual and sys.modules.get(value.__name__) is value
+
+
+def _travelling_home(function: types.FunctionType) -> str | None:
+    home = function.__globals__.get("__name__", "")
+    return home if travels(home) and vars(sys.modules[home]) is function.__globals__ else None
+
+
+def _stand_in(function: types.FunctionType) -> types.FunctionType:
+    """A copy with no globals. For each package among them, cloudpickle would search all of `sys.modules`."""
+    copy = types.FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
+        setattr(copy, name, getattr(function, name))
+    return copy
+
+
+@functools.lru_cache(maxsize=1024)
+def words_in(code: types.CodeType) -> frozenset[str]:
+    inner = (words_in(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
 @functools.lru_cache(maxsize=1024)

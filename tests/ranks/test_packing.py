@@ -166,3 +166,30 @@ def test_a_result_that_cannot_be_rebuilt():
 
     with pytest.raises(TypeError, match="result of rank 0 cannot be rebuilt"):
         labkit.launch(Fragile)
+
+
+def test_torchs_unusual_modules_travel():
+    from torch.backends import cudnn
+
+    def use():
+        torch.backends.cudnn.benchmark = True
+        return cudnn.benchmark, torch.ops.aten.neg(torch.ones(1)).item()
+
+    assert labkit.launch(use)[0] == (True, -1) and not cudnn.benchmark
+
+
+def test_a_submodule_that_the_caller_imported_is_there_for_any_code(kernel):
+    kernel.ok("import wsgiref.util, wsgiref.headers\ndef f(): return (lambda: wsgiref.util.__name__)()")
+    assert "wsgiref.util" in kernel.ok("print(labkit.launch(f))").text
+    assert "wsgiref.headers" in kernel.ok("%%ranks\nprint(wsgiref.headers.__name__)").text
+
+
+def test_a_function_keeps_what_was_set_on_it():
+    def countdown(n: int, step=1, *, floor=0):
+        """Its own name is in its closure."""
+        return n if n <= floor else countdown(n - step)
+
+    countdown.tag = "mine"
+    facts = ("tag", "__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
+    there = labkit.launch(lambda: (countdown(3), [getattr(countdown, fact) for fact in facts]))[0]
+    assert there == (0, [getattr(countdown, fact) for fact in facts])
