@@ -42,6 +42,7 @@ def main(pipes: dict[str, int], folder: str, rank: int) -> None:
     last_words.arm(pipes["fault"])
     os.register_at_fork(after_in_child=lambda: _leave_seat(calls, watch))
     watcher.start(watch, pipes["lifeline"], folder)
+    _take_turns()
     try:
         _serve(calls, folder, rank)
     except EOFError:
@@ -52,6 +53,18 @@ def main(pipes: dict[str, int], folder: str, rank: int) -> None:
             while calls.wait().kind != "stop":
                 pass
     _exit_in_order()
+
+
+def _take_turns() -> None:
+    """Have Linux let a running thread finish before one that it has just woken. Later threads inherit this.
+
+    gloo's network thread spins while the sender holds a lock. With no core to spare it would push the sender aside,
+    and spin away a whole time slice on most collectives.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _serve(calls: Channel, folder: str, rank: int) -> None:

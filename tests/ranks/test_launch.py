@@ -234,3 +234,14 @@ def test_exit_handlers_run(tmp_path):
 
     labkit.launch(register)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the policy is Linux's")
+def test_gloos_threads_do_not_preempt_each_other_and_the_watcher_still_can():
+    def policies():
+        (watcher,) = (thread for thread in threading.enumerate() if thread.name == "labkit-watcher")
+        others = set(map(int, os.listdir("/proc/self/task"))) - {watcher.native_id}
+        return os.sched_getscheduler(watcher.native_id), list(map(os.sched_getscheduler, others))
+
+    watcher, others = labkit.launch(policies)[0]
+    assert watcher == os.SCHED_OTHER and len(others) > 1 and set(others) == {os.SCHED_BATCH}
