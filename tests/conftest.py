@@ -119,9 +119,12 @@ class Kernel:
 def start_kernel(tmp_path_factory):
     kernels = []
 
-    def start():
+    def start(load=True):
         kernels.append(Kernel(tmp_path_factory.mktemp("k")))
-        kernels[-1].ok("%load_ext labkit\nimport os, time, torch, labkit\nimport torch.distributed as dist")
+        if load:
+            kernels[-1].ok(
+                "%load_ext labkit\nimport os, time, torch, labkit\nimport torch.distributed as dist"
+            )
         return kernels[-1]
 
     yield start

@@ -1,7 +1,7 @@
 """Start, feed, watch and stop process groups. Nothing here knows about models.
 
 caller    group -> supervisor -> a site (`local`, or `cluster` with a local one on each host)
-template  template_server: imports torch once, forks the ranks, reaps them
+template  template_server: imports torch once, forks the ranks, reaps them; `plain` says who need not wait for it
 rank      worker runs the calls; watcher answers "what are you doing?" from a second thread
 """
 

@@ -17,6 +17,7 @@ from labkit.ranks.failure import KINDS, NotReproduced, RankFailure
 from labkit.ranks.local import LocalSite, Site
 from labkit.ranks.namespace import Outbound
 from labkit.ranks.options import LaunchOptions
+from labkit.ranks.plain import is_plain
 from labkit.ranks.plan import Plan, Share, Surroundings, backend_for
 from labkit.ranks.supervisor import Supervisor
 from labkit.style import count
@@ -93,18 +94,19 @@ class Group:
                 self._stop()
                 _tell("A rank has died since the last call. These ranks are new: the earlier state is gone.")
             frames = self._outbound.pack(fn, args)
-            supervisor = self._supervise(frames)
+            one_off = not (self._lasting or self._site or template.preloads)
+            supervisor = self._supervise(frames, one_off and is_plain(fn, args))
         values = [_unpack(fate.rank, fate.result) for fate in supervisor.fates]
         run = Run(values, supervisor.output.texts("stdout"), supervisor.output.texts("stderr"))
         run._posts = [fate.posts for fate in supervisor.fates]
         return run
 
-    def _supervise(self, frames: Sequence[Any]) -> Supervisor:
+    def _supervise(self, frames: Sequence[Any], plain: bool) -> Supervisor:
         supervisor, starting = None, self._site is None
         try:
             if isinstance(self._site, LocalSite):
                 self._site.follow_caller()
-            supervisor = Supervisor(self._site or self._start(), self._options, self.label, starting)
+            supervisor = Supervisor(self._site or self._start(plain), self._options, self.label, starting)
             failure = supervisor.run(frames, self._lasting)
         except BaseException:
             self._stop()
@@ -125,7 +127,7 @@ class Group:
             failure._remarks += [STATE_GONE] * self._lasting
         raise failure
 
-    def _start(self) -> Site:
+    def _start(self, plain: bool) -> Site:
         asked = self._options
         if asked.cluster is not None:
             from labkit.ranks.cluster import ClusterSite
@@ -146,7 +148,7 @@ class Group:
                 preloads=tuple(template.preloads),
                 group_ready=self._group_ready,
             )
-            plan = Plan(share, Surroundings.here(), tempfile.gettempdir())
+            plan = Plan(share, Surroundings.here(), tempfile.gettempdir(), plain)
             self._site = LocalSite(plan, options.start_method(asked.start_method))
         self._finalizer = weakref.finalize(self, self._site.close)
         return self._site

@@ -53,6 +53,7 @@ class Plan:
     share: Share
     surroundings: Surroundings
     temporary: str  # where the group's private folder goes
+    plain: bool = False  # the ranks' only call needs no more than `import torch` loads
 
 
 def backend_for(machines: list[tuple[int, int]]) -> str:

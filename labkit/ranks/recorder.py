@@ -19,6 +19,8 @@ import torch.distributed as dist
 from labkit.ranks import places
 from labkit.ranks.states import Collective, Transfer
 
+WHAT_OPTIMIZERS_IMPORT = "torch._dynamo"  # on first use, which takes longer than many a lab cell
+
 _transfers: weakref.WeakKeyDictionary[Any, Transfer] = weakref.WeakKeyDictionary()
 _followers: list[Follower] = []
 _NAMES = {
@@ -143,8 +145,3 @@ def _collective(entry: dict[str, Any], members: dict[Any, tuple[int, ...]]) -> C
         frame=places.users_frame(stack),
         time=entry["time_created_ns"] / 1e9,
     )
-
-
-def import_what_optimizers_do() -> None:
-    """The first optimizer of a process imports the compiler, which takes longer than many a lab cell."""
-    import torch._dynamo  # noqa: F401

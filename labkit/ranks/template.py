@@ -28,6 +28,7 @@ _SET_BY_LIBRARIES = {
     "KMP_INIT_AT_FORK",
 }
 RANK_ENVIRONMENT = {"MPLBACKEND": "module://labkit.ranks.figures", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+PLAIN = b"?"  # the knock of a request that need not wait for all the imports
 _RECORDS = "256"
 
 _lock = threading.RLock()
@@ -61,11 +62,11 @@ class Template:
                 start_new_session=True,  # an interrupt meant for the notebook must not reach it
             )
 
-    def ask(self, request: Message) -> Channel:
+    def ask(self, request: Message, plain: bool = False) -> Channel:
         """Open a conversation. Each has its own socket, so an abandoned one confuses no other."""
         ours, theirs = socket.socketpair()
         with theirs, suppress(ConnectionError):  # a dead template shows as the end of the conversation
-            socket.send_fds(self._door, [b"!"], [theirs.fileno()])
+            socket.send_fds(self._door, [PLAIN if plain else b"!"], [theirs.fileno()])
         conversation = Channel(ours)
         conversation.send(request)
         return conversation

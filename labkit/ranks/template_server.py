@@ -2,6 +2,9 @@
 
 It has one thread and never computes, which is what makes it safe to fork. Each rank leads a process group of its
 own, so one signal also ends its DataLoader workers.
+
+FSDP, DTensor and the compiler take almost as long again to import as torch. Meanwhile a copy of the template, its
+deputy, minds the door and serves the calls that need none of them.
 """
 
 from __future__ import annotations
@@ -20,11 +23,11 @@ import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from labkit.ranks.channel import Channel, Message
 from labkit.ranks.plan import PIPES, Plan
-from labkit.ranks.template import python_command
+from labkit.ranks.template import PLAIN, python_command
 
 
 @dataclass
@@ -49,10 +52,11 @@ class _Group:
 
 
 class _Server:
-    def __init__(self, door: socket.socket, caller: int, method: str) -> None:
-        self.door, self.caller, self.method = door, caller, method
+    def __init__(
+        self, door: socket.socket, parent: int, method: str, problem: str | None = None, deputy: int = 0
+    ) -> None:
+        self.door, self.parent, self.method, self.problem, self.deputy = door, parent, method, problem, deputy
         self.groups: list[_Group] = []
-        self.problem = _import(["labkit.ranks.worker"]) if method == "fork" else None
         self.lifeline, self._lifeline_end = os.pipe()  # ranks see it close when this process dies
         self.wakeup, self._wakeup_end = socket.socketpair()
         self._wakeup_end.setblocking(False)
@@ -63,23 +67,39 @@ class _Server:
         self.selector.register(door, selectors.EVENT_READ)
         self.selector.register(self.wakeup, selectors.EVENT_READ)
 
-    def serve(self) -> None:
-        while os.getppid() == self.caller and (self.groups or self.door.fileno() >= 0):
+    def run(self) -> NoReturn:
+        try:
+            self._serve()
+        finally:
+            for group in list(self.groups):
+                self._end(group)
+            if self.deputy:
+                os.kill(self.deputy, signal.SIGTERM)
+                os.waitpid(self.deputy, 0)
+            os._exit(0)
+
+    def _serve(self) -> None:
+        self._reap()
+        while os.getppid() == self.parent and (self.groups or self.deputy or self.door.fileno() >= 0):
             for key, _ in self.selector.select(0.25):
-                if key.fileobj is self.door:
-                    self._admit()
-                elif key.fileobj is not self.wakeup:
+                if key.data:
                     self._listen(key.data)
+                elif key.fileobj is not self.wakeup:
+                    self._admit()
                 elif signal.SIGTERM in self.wakeup.recv(4096):
                     return
                 else:
                     self._reap()
 
+    def _close(self, *connections: socket.socket) -> None:
+        for connection in connections:
+            self.selector.unregister(connection)
+            connection.close()
+
     def _admit(self) -> None:
         _, descriptors, _, _ = socket.recv_fds(self.door, 1, 1)
         if not descriptors:
-            self.selector.unregister(self.door)
-            self.door.close()
+            self._close(self.door)
             return
         conversation = Channel(socket.socket(fileno=descriptors[0]))
         with suppress(EOFError):
@@ -113,7 +133,7 @@ class _Server:
                 self._fork(group, rank)
         except (OSError, EOFError) as error:
             conversation.send(Message("refused", str(error)))
-            self.end(group)
+            self._end(group)
         else:
             conversation.send(Message("started", (group.ranks, group.folder)))
 
@@ -141,9 +161,8 @@ class _Server:
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM):
                 signal.signal(number, signal.SIG_DFL)
-            conversations = (group.conversation.socket for group in self.groups)
-            for ours in (self.door, self.wakeup, self._wakeup_end, *conversations):
-                ours.close()
+            self._close(*(cast(socket.socket, key.fileobj) for key in self.selector.get_map().values()))
+            self._wakeup_end.close()
             os.close(self._lifeline_end)
             pipes["lifeline"] = self.lifeline
             if self.method == "fork":
@@ -162,13 +181,15 @@ class _Server:
         try:
             wanted, probe = group.conversation.wait().body
         except EOFError:
-            self.end(group)
+            self._end(group)
             return
         for pid, rank in group.ranks.items():
             if rank == wanted and (probe is None or group.deep_in_c(pid, probe)):
                 os.kill(pid, signal.SIGURG)  # it writes its stack, even while C code holds the GIL
 
     def _reap(self) -> None:
+        if self.deputy and os.waitpid(self.deputy, os.WNOHANG)[0]:
+            self.deputy = 0
         for group in self.groups:
             for pid in list(group.ranks):
                 ended, status = os.waitpid(pid, os.WNOHANG)
@@ -178,7 +199,7 @@ class _Server:
                         Message("exited", (group.ranks.pop(pid), os.waitstatus_to_exitcode(status)))
                     )
 
-    def end(self, group: _Group) -> None:
+    def _end(self, group: _Group) -> None:
         for pid in group.ranks:
             kill_group(pid)
             os.kill(pid, signal.SIGKILL)
@@ -188,6 +209,23 @@ class _Server:
         self.groups.remove(group)
         self.selector.unregister(group.conversation.socket)
         group.conversation.close()
+
+
+class _Deputy(_Server):
+    """Minds the door until the template relieves it or a request has to wait, and lasts as long as its groups."""
+
+    def __init__(self, door: socket.socket, template: int, relief: socket.socket) -> None:
+        super().__init__(door, template, "fork")
+        self.relief = relief
+        self.selector.register(relief, selectors.EVENT_READ)
+
+    def _admit(self) -> None:
+        with suppress(OSError):  # nobody is there, so it was the template that called
+            if self.door.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == PLAIN:
+                super()._admit()
+                return
+        if self.door.fileno() >= 0:
+            self._close(self.door, self.relief)
 
 
 def _main_thread_seconds(pid: int) -> float:
@@ -219,12 +257,18 @@ def _import(modules: Iterable[str]) -> str | None:
 
 
 def main(door: int, caller: int, method: str, extras: list[str]) -> None:
-    server = _Server(socket.socket(fileno=door), caller, method)
-    if method == "fork" and not server.problem:
+    entrance = socket.socket(fileno=door)
+    problem = _import(["labkit.ranks.worker"]) if method == "fork" else None
+    if method != "fork" or problem:
+        _Server(entrance, caller, method, problem).run()
+    template, (ours, theirs) = os.getpid(), socket.socketpair()
+    if not (deputy := os.fork()):
+        ours.close()
+        _Deputy(entrance, template, theirs).run()
+    theirs.close()
+    if not (problem := _import(sys.modules["labkit.ranks.worker"].THE_REST)):
         _import(extras)  # a problem shows, with its remedy, where one of them is used
-    try:
-        server.serve()
-    finally:
-        for group in list(server.groups):
-            server.end(group)
-        os._exit(0)
+    with ours, suppress(OSError):  # only one of the two may read from the door
+        ours.shutdown(socket.SHUT_WR)
+        ours.recv(1)
+    _Server(entrance, caller, method, problem, deputy).run()

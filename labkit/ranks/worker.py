@@ -1,6 +1,6 @@
 """A rank's main thread: set up, then run one call after another.
 
-Importing this module is all that the template does, so its imports are what every rank gets for free.
+The template only imports this module and then `THE_REST`, so those are what every rank gets for free.
 """
 
 from __future__ import annotations
@@ -24,9 +24,13 @@ from labkit.ranks.namespace import Inbound
 from labkit.ranks.states import Raised
 from labkit.ranks.surroundings import Adopter, start_afresh
 
-for _part in ("distributed.fsdp", "distributed.tensor.parallel", "distributed.checkpoint.state_dict"):
-    importlib.import_module(f"torch.{_part}")
-recorder.import_what_optimizers_do()
+THE_REST = (
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "torch.distributed.checkpoint.state_dict",
+    recorder.WHAT_OPTIMIZERS_IMPORT,
+)
+
 recorder.install()
 process_group.install()
 displays.install()
@@ -69,6 +73,8 @@ def _take_turns() -> None:
 
 def _serve(calls: Channel, folder: str, rank: int) -> None:
     plan = calls.wait().body
+    for module in () if plan.plain else THE_REST:
+        importlib.import_module(module)
     adopter = Adopter(plan, rank)
     for module in plan.share.preloads:
         importlib.import_module(module)
