@@ -159,7 +159,7 @@ def _declare_run(commands: _Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    with _needing_dependencies():
+    with _needing_dependencies(), _without_iri_grammar():
         from labkit.course.batch import run_notebooks
 
     if args.jobs is not None and args.jobs < 1:
@@ -212,6 +212,18 @@ def _needing_dependencies() -> Iterator[None]:
         yield
     except ImportError as error:
         raise UsageError(f"a package is missing or broken ({error}). Run labkit doctor.") from None
+
+
+@contextmanager
+def _without_iri_grammar() -> Iterator[None]:
+    """jsonschema takes over a second to load this optional package, for a format that notebooks do not use."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("rfc3987_syntax", None)
+    try:
+        yield
+    finally:
+        if modules["rfc3987_syntax"] is None:
+            del modules["rfc3987_syntax"]
 
 
 def _declare_diagnose(commands: _Commands) -> None:

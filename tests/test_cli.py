@@ -29,6 +29,15 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "matplotlib", "papermill", "nbformat", "IPython"}
 
 
+def test_run_loads_no_grammar_for_addresses_and_leaves_it_importable(lab):
+    program = (
+        "import sys; from labkit.cli import main; main(['run', 'lab.ipynb']); "
+        "print('jsonschema' in sys.modules, 'rfc3987_syntax' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout.endswith("1 passed, 0 failed\nTrue False\n")
+
+
 def test_a_passing_run_exits_with_zero_and_keeps_no_copy(lab, capsys):
     assert main(["run", "lab.ipynb"]) == 0
     assert capsys.readouterr().out.endswith("s  lab.ipynb\n\nnotebooks: 1 passed, 0 failed\n")
