@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
@@ -15,7 +15,6 @@ _INNER = (
     (nn.parallel.DistributedDataParallel, "module"),
     (nn.DataParallel, "module"),
     (ActivationWrapper, "_checkpoint_wrapped_module"),
-    (OptimizedModule, "_orig_mod"),
 )
 
 
@@ -41,10 +40,20 @@ def class_name(module: nn.Module) -> str:
     return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)).__name__
 
 
+def _wrapped_as(module: nn.Module) -> str | None:
+    """The attribute in which a wrapper keeps its module."""
+    compiler = sys.modules.get(
+        "torch._dynamo.eval_frame"
+    )  # slow to import, and loaded if anything is compiled
+    if compiler and isinstance(module, compiler.OptimizedModule):
+        return "_orig_mod"
+    return next((name for kind, name in _INNER if isinstance(module, kind)), None)
+
+
 def walk(module: nn.Module, path: str = "") -> Iterator[Node]:
     """Every module, parents first; one that is used in two places comes twice."""
     layers = [module]
-    while inner := next((name for kind, name in _INNER if isinstance(layers[-1], kind)), None):
+    while inner := _wrapped_as(layers[-1]):
         layers.append(getattr(layers[-1], inner))
     node = Node(path, layers[-1], tuple(layers))
     yield node

@@ -270,6 +270,14 @@ def test_the_command_itself(tmp_path):
     )
 
 
+def test_the_caller_does_not_wait_for_the_compiler_to_load():
+    program = "import sys, labkit; labkit.diagnose(int); assert 'torch._dynamo' not in sys.modules"
+    by_torch = "import sys, torch.distributed.fsdp; sys.exit('torch._dynamo' in sys.modules)"
+    if subprocess.run([sys.executable, "-c", by_torch]).returncode:
+        pytest.skip("this torch loads the compiler with FSDP")
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_users_text_stays_text_in_a_notebook():
     import labkit
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 if TYPE_CHECKING:
     from types import FrameType
@@ -144,6 +143,8 @@ def never_compile(function: Callable[..., Any]) -> None:
 
     Unlike `torch.compiler.disable`, this still lets it be traced through, so it breaks no graph.
     """
+    from torch._dynamo.types import FrameAction, FrameExecStrategy  # slow, and the caller never needs it
+
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
