@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from matplotlib.font_manager import FontProperties
@@ -16,6 +17,7 @@ WIDTH = 9.0
 MARGIN = 0.15
 
 
+@lru_cache(maxsize=4096)
 def inches(text: str, size: float, weight: str = "normal") -> float:
     """How wide the text is drawn, with room for hinting."""
     font = FontProperties(size=size, weight=weight)

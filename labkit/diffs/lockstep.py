@@ -67,6 +67,7 @@ def _begin(
     ranks = Side(
         many, "fn", f"compare: the distributed side (fn) failed, on {count(many.world_size, 'rank')}."
     )
+    many._start_ahead()
     single.begin(reference, args)
     ranks.begin(fn, args)
     return single, ranks

@@ -70,7 +70,7 @@ class Group:
         self._lasting = self._group_ready = True
         self._site: Site | None = None
         self._outbound = Outbound()
-        self._closed = False
+        self._closed = self._called = False
         self._busy = threading.Lock()
 
     @property
@@ -90,7 +90,7 @@ class Group:
         if self._closed:
             raise RuntimeError("This group is closed. Make a new labkit.Group.")
         with self._busy:
-            if self._site and not self._site.intact():
+            if self._site and self._called and not self._site.intact():
                 self._stop()
                 _tell("A rank has died since the last call. These ranks are new: the earlier state is gone.")
             frames = self._outbound.pack(fn, args)
@@ -102,7 +102,7 @@ class Group:
         return run
 
     def _supervise(self, frames: Sequence[Any], plain: bool) -> Supervisor:
-        supervisor, starting = None, self._site is None
+        supervisor, starting, self._called = None, not self._called, True
         try:
             if isinstance(self._site, LocalSite):
                 self._site.follow_caller()
@@ -126,6 +126,11 @@ class Group:
             self._stop()
             failure._remarks += [STATE_GONE] * self._lasting
         raise failure
+
+    def _start_ahead(self) -> None:
+        """Have local ranks get ready while the caller does something else."""
+        if self._options.cluster is None:
+            self._start(plain=False)
 
     def _start(self, plain: bool) -> Site:
         asked = self._options
@@ -155,9 +160,12 @@ class Group:
 
     def _stop(self, patience: float = 0) -> None:
         site, self._site, self._outbound = self._site, None, Outbound()
+        called, self._called = self._called, False
         if site:
             self._finalizer.detach()
-            site.close(patience)
+            if not called:
+                site.intact()  # learn of ranks that were started ahead, so as to see them end
+            site.close(patience if called else 0)
 
     def close(self) -> None:
         """End the ranks."""

@@ -4,6 +4,7 @@ import itertools
 import threading
 from functools import partial
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -128,6 +129,17 @@ def test_a_failure_names_its_side(failing, side):
     with pytest.raises(labkit.RankFailure, match=side) as caught:
         labkit.compare(program, reference=program)
     assert "inconsistent tensor size" in str(caught.value)
+
+
+def test_ranks_that_were_started_ahead_are_gone_when_the_reference_fails():
+    def reference():
+        raise ValueError("no")
+
+    labkit.compare(lambda: 1, reference=lambda: 1)
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(labkit.RankFailure, match="the reference failed"):
+        labkit.compare(int, reference=reference, world_size=8)
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 @pytest.mark.parametrize(
