@@ -37,7 +37,7 @@ def _execute(cell: str) -> None:
 
 
 def start_floor() -> None:
-    """The floor: a bare forkserver with labkit's preloads and a FileStore. Nothing is supervised or captured."""
+    """The floor: a bare forkserver with labkit's preloads and scheduling, and a FileStore. Nothing is supervised."""
     parts = ["fsdp", "tensor.parallel", "checkpoint.state_dict"]
     _forkserver.set_forkserver_preload(
         [*(f"torch.distributed.{part}" for part in parts), "torch._dynamo", __name__]
@@ -45,6 +45,7 @@ def start_floor() -> None:
 
 
 def _floor_rank(pipe: Connection, folder: str, rank: int, n: int) -> None:
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _join(folder, rank, n)
     while (work := pipe.recv()) is not None:
         pipe.send(

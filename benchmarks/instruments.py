@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import pickle
 import resource
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -93,7 +94,7 @@ def backward(build: Callable[[], Built], sharded: bool) -> Any:
 
 
 def mapped(build: Callable[[], Built]) -> tuple[Any, float, float, int] | None:
-    """On rank 0: the map, its wall and CPU seconds, and the tensor memory that a second one allocates."""
+    """The map's wall and CPU seconds. From rank 0 also the map, and the tensor memory that a second one allocates."""
     import torch.distributed as dist
     from torch.profiler import ProfilerActivity, profile
 
@@ -104,10 +105,10 @@ def mapped(build: Callable[[], Built]) -> tuple[Any, float, float, int] | None:
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     if dist.get_rank():
         labkit.shard_map(model)
-        return None
+        return wall, cpu, None, 0
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
         labkit.shard_map(model)
-    return shards, wall, cpu, sum(max(event.self_cpu_memory_usage, 0) for event in seen.events())
+    return wall, cpu, shards, sum(max(event.self_cpu_memory_usage, 0) for event in seen.events())
 
 
 def family_cpu() -> float:
@@ -129,7 +130,10 @@ def timed(found: dict[str, float], what: str) -> Iterator[None]:
 def measure(name: str, pictures: Path | None) -> dict[str, float]:
     case, found = CASES[name], dict[str, float]()
     labkit.preload(*case.preload)
-    labkit.launch(os.getpid, world_size=1)  # torch is imported once, before anything is timed
+    with labkit.Group(
+        world_size=1
+    ) as group:  # waits for all the template's imports, before anything is timed
+        group.run(os.getpid)
     sharded, single = (partial(backward, case.build, each) for each in (True, False))
     compare = labkit.compare  # imported here, with numpy, so that only its work is counted
     before = psutil.Process().memory_info().rss
@@ -138,13 +142,14 @@ def measure(name: str, pictures: Path | None) -> dict[str, float]:
     growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     diff.assert_ok()
 
-    shards, wall, cpu, copied = labkit.launch(mapped, case.build, world_size=case.world_size, seed=0)[0]
+    run = labkit.launch(mapped, case.build, world_size=case.world_size, seed=0)
+    walls, cpus, (shards, *_), (copied, *_) = zip(*run, strict=True)
     state = sum(piece.nbytes + (piece.grad_nbytes or 0) for piece in shards.pieces if piece.what == "param")
     found |= {
         "compare, kernel's peak growth MB": growth / 1e6,
         "that ÷ weights and gradients": growth / state,
-        "shard_map on rank 0, wall s": wall,
-        "shard_map on rank 0, CPU s": cpu,
+        "shard_map, median rank, wall s": statistics.median(walls),
+        "shard_map, median rank, CPU s": statistics.median(cpus),
         "shard_map, tensor bytes allocated": copied,
         "pickled map MB": len(pickle.dumps(shards)) / 1e6,
     }

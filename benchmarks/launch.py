@@ -97,15 +97,16 @@ def contest(names: list[str], n: int, rounds: int) -> None:
 
 def first_launch(n: int) -> None:
     rows = []
-    for label, first, more in (
-        ("without %load_ext", "", ""),
-        ("%load_ext, import torch", "%load_ext labkit", ""),
-        ("%load_ext, import torch and FSDP", "%load_ext labkit", ", torch.distributed.fsdp"),
+    for label, first, more, last in (
+        ("without %load_ext", "", "", FRESH["labkit"]),
+        ("%load_ext, import torch", "%load_ext labkit", "", FRESH["labkit"]),
+        ("%load_ext, import torch and FSDP", "%load_ext labkit", ", torch.distributed.fsdp", FRESH["labkit"]),
+        ("%load_ext, import torch, %%ranks", "%load_ext labkit", "", f"%%ranks -n {n}\n{CELL}"),
     ):
         taken = []
         for _ in range(5):
             with Notebook() as notebook:
-                cells = (first, f"import labkit{more}\n{SET_UP.format(n=n)}", FRESH["labkit"])
+                cells = (first, f"import labkit{more}\n{SET_UP.format(n=n)}", last)
                 taken.append([notebook.time(cell) for cell in cells])
         rows.append([label, *(seconds(statistics.median(column)) for column in zip(*taken, strict=True))])
     print(table(["first launch", "first cell", "imports", "launch"], rows), end="\n\n")
@@ -114,7 +115,7 @@ def first_launch(n: int) -> None:
 def growth() -> None:
     rows = []
     with Notebook() as notebook:
-        notebook.time(START["labkit"] + "\n" + SET_UP.format(n=1) + "\n" + FRESH["labkit"])
+        notebook.time(START["labkit"] + "\n" + SET_UP.format(n=1) + "\n%ranks restart\n%ranks stop")
         for n in (1, 2, 4, 8, 16, 32):
             taken = statistics.median(notebook.time(f"n = {n}\n{FRESH['labkit']}") for _ in range(5))
             notebook.time(LIVE["labkit"])

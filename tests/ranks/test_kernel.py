@@ -20,6 +20,7 @@ WORKS = "assert list(labkit.launch(dist.get_rank)) == [0, 1]"
 
 def busy(kernel):
     """Start a run that never ends. Returns the template, the ranks and their workers."""
+    kernel.ok("with labkit.Group(world_size=1) as group: group.run(int)")  # the template's deputy has left
     kernel.start(WITH_WORKERS)
     kernel.wait(until="training")
     processes = kernel.process.children(recursive=True)
