@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +37,8 @@ def shard_map(
     """
     from labkit.ranks.exchange import exchange
 
-    reports: list[_Report] = exchange(_report(model, optimizer), what="shard_map")
+    with _collector_paused():
+        reports: list[_Report] = exchange(_report(model, optimizer), what="shard_map")
     order: dict[str, list[Piece]] = {}
     for report in reports:
         for piece in report.pieces:
@@ -47,6 +50,18 @@ def shard_map(
         modules={path: kind for report in reports for path, kind in report.modules.items()},
         has_optimizer=optimizer is not None,
     )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """There is a piece for each tensor and rank. None is garbage, but their number sets off full collections."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _report(subject: object, optimizer: torch.optim.Optimizer | None) -> _Report:

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import io
 import itertools
 import pickle
@@ -258,3 +260,16 @@ def test_without_a_process_group():
         labkit.shard_map({"model": model, "step": 3})
     with pytest.raises(TypeError, match="optimizer"):
         labkit.shard_map(model, model)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was_even_after_an_error(enabled):
+    def mapped():
+        gc.enable() if enabled else gc.disable()
+        labkit.shard_map(torch.ones(2))
+        after_a_map = gc.isenabled()
+        with contextlib.suppress(TypeError):
+            labkit.shard_map(3)
+        return after_a_map, gc.isenabled()
+
+    assert labkit.launch(mapped)[0] == (enabled, enabled)
