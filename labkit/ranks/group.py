@@ -101,7 +101,7 @@ class Group:
         run._posts = [fate.posts for fate in supervisor.fates]
         return run
 
-    def _supervise(self, frames: Sequence[Any], plain: bool) -> Supervisor:
+    def _supervise(self, frames: Sequence[Any], plain: bool, first_try: bool = True) -> Supervisor:
         supervisor, starting, self._called = None, not self._called, True
         try:
             if isinstance(self._site, LocalSite):
@@ -116,6 +116,12 @@ class Group:
         finally:
             if supervisor:
                 supervisor.output.finish()
+        if first_try and supervisor.never_started and isinstance(self._site, LocalSite):
+            template.discard(self._site.origin)  # it may still be exiting, and so look alive
+            packed = self._outbound
+            self._stop()
+            self._outbound = packed
+            return self._supervise(frames, plain, first_try=False)
         self._outbound.theirs = set.intersection(*(fate.assigned for fate in supervisor.fates))
         if failure is None:
             return supervisor

@@ -44,7 +44,8 @@ class LocalSite:
         self._alive = set(plan.share.ranks)
         self._folder = ""
         self._surroundings = plan.surroundings
-        self._template = template.current(method).ask(Message("start", plan), plan.plain)
+        self.origin = template.current(method)
+        self._template = self.origin.ask(Message("start", plan), plan.plain)
         try:
             for rank in plan.share.ranks:
                 self._connect(rank)

@@ -90,6 +90,11 @@ class Supervisor:
             and all(fate.seen and not fate.seen.pending and not fate.seen.transfers for fate in self.fates)
         )
 
+    @property
+    def never_started(self) -> bool:
+        """Did whatever starts the ranks die before any of them was ready, so that none has run the call?"""
+        return all(fate.rank in self._starting and fate.dead and fate.status is None for fate in self.fates)
+
     def _all_ended(self) -> bool:
         return all(fate.ended for fate in self.fates)
 

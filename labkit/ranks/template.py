@@ -94,6 +94,13 @@ def current(method: str) -> Template:
         return template
 
 
+def discard(template: Template) -> None:
+    """Have later groups forked from a new one."""
+    with _lock:
+        for method in [method for method, each in _templates.items() if each is template]:
+            _templates.pop(method).retire()
+
+
 def warm() -> None:
     """Start the template now, so that it imports torch while the caller does something else."""
     if sys.platform != "win32":
@@ -117,9 +124,7 @@ def preload(*modules: str) -> None:
     finally:
         conversation.close()
     if problem:
-        with _lock:  # a half-imported library must not be inherited by every later rank
-            if _templates.get(options.start_method(None)) is template:
-                _templates.pop(options.start_method(None)).retire()
+        discard(template)  # a half-imported library must not be inherited by every later rank
         raise ImportError(f"Cannot preload {', '.join(modules)}: {problem}")
     preloads.extend(module for module in modules if module not in preloads)
 

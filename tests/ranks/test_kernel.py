@@ -97,3 +97,13 @@ def test_a_second_notebook_that_dies_leaves_nothing(how, kernel, start_kernel, a
     all_end(processes)
     eventually(lambda: not leftovers(other))
     kernel.ok(WORKS)
+
+
+@pytest.mark.parametrize("start", [WORKS, "%%ranks\nassert kept == 3"], ids=["launch", "lasting"])
+def test_a_template_that_dies_before_it_answers_is_replaced(kernel, start):
+    kernel.ok("%ranks stop\nkept = 3\nwith labkit.Group(world_size=1) as group: group.run(int)")
+    (template,) = kernel.process.children()
+    template.suspend()
+    kernel.ok(f"import threading; threading.Timer(0.5, os.kill, ({template.pid}, 9)).start()")
+    assert "state is gone" not in kernel.ok(start).text
+    kernel.ok("%ranks stop")
