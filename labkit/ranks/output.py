@@ -108,7 +108,9 @@ class Output:
         while due := self._due(moment):
             heads = {rank: queue[0][0] for rank, queue in enumerate(self._queues) if queue}
             due.sort(key=self._taken.__getitem__)
-            item = heads[next((rank for rank in due if self._can_fold(heads[rank], heads)), due[0])]
+            ahead_of_a_twin = [rank for rank in heads if heads[due[0]] in self._queued[rank]]
+            foldable = (rank for rank in (*due, *ahead_of_a_twin) if self._can_fold(heads[rank], heads))
+            item = heads[next(foldable, due[0])]
             ranks = [rank for rank, head in heads.items() if head == item]
             for rank in ranks:
                 self._queues[rank].popleft()

@@ -1,6 +1,7 @@
 import ctypes
 import os
 import warnings
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
@@ -26,6 +27,17 @@ def test_identical_lines_fold_and_each_ranks_order_is_kept(capsys):
         "[rank 0] loss 1",
         "[ranks 0-2] end",
     ]
+
+
+def test_a_line_folds_with_a_twin_that_stands_behind_a_newer_line(capsys, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(output, "time", clock)
+    now, sink = 0, output.Output(2, "rank")
+    sink.write(0, "stdout", b"summed\n")
+    now = 100
+    sink.write(1, "stdout", b"a warning\nsummed\n")
+    sink.show_due()
+    assert capsys.readouterr().out.splitlines() == ["[rank 1] a warning", "[ranks 0, 1] summed"]
 
 
 def test_lines_in_opposite_orders_are_all_shown(capsys):
