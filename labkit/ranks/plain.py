@@ -17,7 +17,7 @@ from typing import Any
 from labkit.ranks import packing
 
 _LOADED_WITH_TORCH = re.compile(
-    r"torch(\.(_C|_tensor|autograd|cuda|functional|random|nn\.(functional|init|modules|parameter))(\..+)?)?"
+    r"torch(\.(autograd|cuda|functional|random|nn\.(functional|init|modules|parameter))(\..+)?)?"
     r"|torch\.distributed(\.distributed_c10d)?|numpy(\..+)?|labkit\.ranks\.context"
 )
 _MOST_VALUES = 2000
@@ -54,7 +54,7 @@ def _leads_to(value: Any) -> Iterable[Any]:
     if not isinstance(value, type | types.FunctionType):
         return type(value), getattr(value, "__dict__", None), getattr(value, "__wrapped__", None)
     package = value.__module__.partition(".")[0]
-    if package in sys.stdlib_module_names or _LOADED_WITH_TORCH.fullmatch(value.__module__):
+    if package in sys.stdlib_module_names or _comes_with_torch(value.__module__):
         return [_UNKNOWN] * (value.__name__ in ("compile", "import_module"))
     if package in ("torch", "labkit") or (not packing.travels(value.__module__) and _caller_has_more()):
         return [_UNKNOWN]  # the ranks import that module, and it may be what imported the rest of torch here
@@ -63,8 +63,15 @@ def _leads_to(value: Any) -> Iterable[Any]:
     return value.__defaults__, value.__kwdefaults__, *_named_by(value)
 
 
+def _comes_with_torch(module: str) -> bool:
+    """The listed modules do, and so do those in which the tensor itself is defined, with their submodules."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", object)
+    homes = tuple(f"{kind.__module__}." for kind in tensor.__mro__ if kind.__module__ != "torch")
+    return f"{module}.".startswith(homes) or bool(_LOADED_WITH_TORCH.fullmatch(module))
+
+
 def _caller_has_more() -> bool:
-    return "torch.distributed.tensor" in sys.modules or "torch._dynamo" in sys.modules
+    return "torch.distributed.tensor" in sys.modules  # FSDP and the compiler import it too
 
 
 def _named_by(function: types.FunctionType) -> Iterator[Any]:
