@@ -1,5 +1,6 @@
 import os
 import queue
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -41,6 +42,18 @@ def all_end():
     return lambda processes: _eventually(lambda: not any(map(_alive, processes)))
 
 
+def _printers(text, line):
+    labels = re.findall(rf"^\[ranks? ([\d, -]+)\] {re.escape(line)}", text, re.MULTILINE)
+    spans = [span.split("-") for label in labels for span in label.split(", ")]
+    return sorted(rank for span in spans for rank in range(int(span[0]), int(span[-1]) + 1))
+
+
+@pytest.fixture
+def printers():
+    """The ranks that are shown to have printed a line. How it was folded depends on when each of them did."""
+    return _printers
+
+
 @dataclass
 class Outputs:
     """What one cell showed."""
@@ -75,6 +88,11 @@ class Kernel:
     @property
     def process(self):
         return psutil.Process(self.manager.provisioner.pid)
+
+    @property
+    def helpers(self):
+        """Its living descendants."""
+        return list(filter(_alive, self.process.children(recursive=True)))
 
     def start(self, code):
         self._request = self.client.execute(code, stop_on_error=False)

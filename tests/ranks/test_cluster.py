@@ -91,7 +91,7 @@ def cluster(hosts, tmp_path_factory):
         yield client, engines
 
 
-def test_ranks_span_the_hosts_and_report_as_they_do_locally(cluster, capsys):
+def test_ranks_span_the_hosts_and_report_as_they_do_locally(cluster, capsys, printers):
     def work(weights):
         dist.all_reduce(weights)
         print("summed")
@@ -103,7 +103,8 @@ def test_ranks_span_the_hosts_and_report_as_they_do_locally(cluster, capsys):
     with labkit.Group(world_size=4, cluster=client) as group:
         run = group.run(work, torch.ones(100_000))
         assert list(run) == [(4, local, {address}, 4) for address in ADDRESSES for local in "01"]
-        assert run.stdout == ["summed\n"] * 4 and "[ranks 0-3] summed" in capsys.readouterr().out
+        assert run.stdout == ["summed\n"] * 4
+        assert printers(capsys.readouterr().out, "summed") == [0, 1, 2, 3]
         engine = engines[0].pid
         links = group.run(
             lambda: [link.laddr.ip for link in psutil.Process(engine).net_connections() if not link.raddr]

@@ -117,7 +117,7 @@ class TestWhileTheTemplateImports:
         held.ok("os.environ['NCCL_DEBUG'] = 'WARN'; launch(loaded)")
         touch(held, "finish")
         held.ok("call.join(); assert list(run) == ['finished'] * 2")
-        eventually(lambda: sum(p.status() != "zombie" for p in held.process.children(recursive=True)) == 1)
+        eventually(lambda: len(held.helpers) == 1)
 
     @pytest.mark.parametrize("victim", [0, 1], ids=["template", "deputy"])
     def test_a_killed_helper_leaves_nothing(self, held, victim, all_end):
