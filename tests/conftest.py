@@ -1,6 +1,5 @@
 import os
 import queue
-import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,18 +39,6 @@ def eventually():
 @pytest.fixture
 def all_end():
     return lambda processes: _eventually(lambda: not any(map(_alive, processes)))
-
-
-def _printers(text, line):
-    labels = re.findall(rf"^\[ranks? ([\d, -]+)\] {re.escape(line)}", text, re.MULTILINE)
-    spans = [span.split("-") for label in labels for span in label.split(", ")]
-    return sorted(rank for span in spans for rank in range(int(span[0]), int(span[-1]) + 1))
-
-
-@pytest.fixture
-def printers():
-    """The ranks that are shown to have printed a line. How it was folded depends on when each of them did."""
-    return _printers
 
 
 @dataclass

@@ -57,7 +57,7 @@ def test_a_finding_in_text_and_json(diagnose):
     assert "error: replica-drift (ranks 0, 1, train.py, line 10)" in text
 
 
-def test_it_runs_as_torchrun_would(diagnose, tmp_path, printers):
+def test_it_runs_as_torchrun_would(diagnose, tmp_path):
     (tmp_path / "sibling.py").write_text("answer = 42")
     body = """
         import sibling
@@ -68,7 +68,7 @@ def test_it_runs_as_torchrun_would(diagnose, tmp_path, printers):
     status, text, report = diagnose(
         dedent(body) + HEALTHY, "--nproc-per-node", "3", "train.py", "--steps", "x", "-m"
     )
-    assert printers(text, "['train.py', '--steps', 'x', '-m'] 42 3") == [0, 1, 2]
+    assert "[ranks 0-2] ['train.py', '--steps', 'x', '-m'] 42 3" in text
     assert (status, report["watched"], report["steps"]) == (0, ["DDP"], 2)
     assert (
         diagnose(HEALTHY + "print(__name__, sys.argv[1:])", "-m", "train", "a")[1].count("__main__ ['a']")
@@ -83,9 +83,9 @@ def test_it_runs_as_torchrun_would(diagnose, tmp_path, printers):
         (HEAD + HEALTHY + "print('é')").replace("\n", "\r\n").encode("utf-8-sig"),
     ],
 )
-def test_encodings_and_line_endings(diagnose, source, printers):
+def test_encodings_and_line_endings(diagnose, source):
     status, text, _ = diagnose(source)
-    assert status == 0 and printers(text, "é") == [0, 1]
+    assert status == 0 and "[ranks 0, 1] é" in text
 
 
 def test_steps_ends_an_endless_script(diagnose):
@@ -216,10 +216,10 @@ SPAWN = """
 """
 
 
-def test_mp_spawn_gets_the_ranks_that_it_asks_for(diagnose, printers):
+def test_mp_spawn_gets_the_ranks_that_it_asks_for(diagnose):
     body = SPAWN + "\n    mp.spawn(worker, args=(3, os.getpid()), nprocs=3, join=True)"
     status, text, report = diagnose(body)
-    assert (status, report["world_size"]) == (0, 3) and printers(text, "token") == [0, 1, 2]
+    assert (status, report["world_size"]) == (0, 3) and "[ranks 0-2] token" in text
     assert diagnose(body, "--nproc-per-node", "2", "train.py")[0] == 2
 
 

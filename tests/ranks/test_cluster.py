@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,7 +92,14 @@ def cluster(hosts, tmp_path_factory):
         yield client, engines
 
 
-def test_ranks_span_the_hosts_and_report_as_they_do_locally(cluster, capsys, printers):
+def printers(text, line):
+    """The ranks that are shown to have printed a line. How it was folded depends on when each host relayed it."""
+    labels = re.findall(rf"^\[ranks? ([\d, -]+)\] {re.escape(line)}", text, re.MULTILINE)
+    spans = [span.split("-") for label in labels for span in label.split(", ")]
+    return sorted(rank for span in spans for rank in range(int(span[0]), int(span[-1]) + 1))
+
+
+def test_ranks_span_the_hosts_and_report_as_they_do_locally(cluster, capsys):
     def work(weights):
         dist.all_reduce(weights)
         print("summed")
