@@ -93,7 +93,7 @@ def backward(build: Callable[[], Built], sharded: bool) -> Any:
     return model
 
 
-def mapped(build: Callable[[], Built]) -> tuple[Any, float, float, int] | None:
+def mapped(build: Callable[[], Built]) -> tuple[float, float, Any, int]:
     """The map's wall and CPU seconds. From rank 0 also the map, and the tensor memory that a second one allocates."""
     import torch.distributed as dist
     from torch.profiler import ProfilerActivity, profile
@@ -130,9 +130,8 @@ def timed(found: dict[str, float], what: str) -> Iterator[None]:
 def measure(name: str, pictures: Path | None) -> dict[str, float]:
     case, found = CASES[name], dict[str, float]()
     labkit.preload(*case.preload)
-    with labkit.Group(
-        world_size=1
-    ) as group:  # waits for all the template's imports, before anything is timed
+    # A lasting group waits for all the template's imports, so none of them is timed.
+    with labkit.Group(world_size=1) as group:
         group.run(os.getpid)
     sharded, single = (partial(backward, case.build, each) for each in (True, False))
     compare = labkit.compare  # imported here, with numpy, so that only its work is counted

@@ -42,9 +42,8 @@ def class_name(module: nn.Module) -> str:
 
 def _wrapped_as(module: nn.Module) -> str | None:
     """The attribute in which a wrapper keeps its module."""
-    compiler = sys.modules.get(
-        "torch._dynamo.eval_frame"
-    )  # slow to import, and loaded if anything is compiled
+    # The compiler is slow to import, and already loaded if anything has been compiled.
+    compiler = sys.modules.get("torch._dynamo.eval_frame")
     if compiler and isinstance(module, compiler.OptimizedModule):
         return "_orig_mod"
     return next((name for kind, name in _INNER if isinstance(module, kind)), None)

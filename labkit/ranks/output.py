@@ -9,6 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from labkit.ranks import packing, places
@@ -108,8 +109,8 @@ class Output:
         while due := self._due(moment):
             heads = {rank: queue[0][0] for rank, queue in enumerate(self._queues) if queue}
             due.sort(key=self._taken.__getitem__)
-            ahead_of_a_twin = [rank for rank in heads if heads[due[0]] in self._queued[rank]]
-            foldable = (rank for rank in (*due, *ahead_of_a_twin) if self._can_fold(heads[rank], heads))
+            ahead_of_a_twin = (rank for rank in heads if heads[due[0]] in self._queued[rank])
+            foldable = (rank for rank in chain(due, ahead_of_a_twin) if self._can_fold(heads[rank], heads))
             item = heads[next(foldable, due[0])]
             ranks = [rank for rank, head in heads.items() if head == item]
             for rank in ranks:
